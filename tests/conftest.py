@@ -1,0 +1,131 @@
+"""The fixtures of the test rig. What they are made of is in tests/support."""
+
+import signal
+import textwrap
+
+import pytest
+from support import require, require_program, require_root
+from support.command import Launcher
+from support.leaks import LeakCheck
+from support.network import Network, namespace_problem
+from support.scratch import scratch_in
+from support.sshd import Cluster, openssh_problem
+
+from sshlaunch.testing._keeper import become_subreaper
+
+_FAILED = pytest.StashKey[bool]()
+_LAUNCHER = pytest.StashKey[Launcher]()
+
+
+def pytest_configure():
+    become_subreaper()
+    # Under nohup or `&` these start out ignored, which the commands under test would inherit.
+    for number in (signal.SIGINT, signal.SIGQUIT, signal.SIGHUP):
+        if signal.getsignal(number) == signal.SIG_IGN:
+            signal.signal(number, lambda *_: None)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if report.failed:
+        item.stash[_FAILED] = True
+        if launcher := item.stash.get(_LAUNCHER, None):
+            report.sections += [(f"launch {i}", run.transcript()) for i, run in enumerate(launcher.runs)]
+    return report
+
+
+@pytest.fixture(scope="session")
+def _scratch_root(tmp_path_factory):
+    return tmp_path_factory.mktemp("s")
+
+
+@pytest.fixture(autouse=True)
+def scratch(_scratch_root):
+    """The test's own TMPDIR (`.tmp`) and XDG_STATE_HOME (`.state`)."""
+    with scratch_in(_scratch_root) as folders:
+        yield folders
+
+
+@pytest.fixture(autouse=True)
+def leaks(request, scratch):
+    """Fails a test that leaves a process, thread, descriptor or temporary file."""
+    check = LeakCheck(scratch.tmp)
+    yield check
+    # A test that failed half-way is expected to leave things. They are only cleared away.
+    failed = request.node.stash.get(_FAILED, False)
+    if failed:
+        check.patience = 0
+    found = check.finish()
+    if found and not failed:
+        pytest.fail("\n  ".join(["The test leaked:", *found]), pytrace=False)
+
+
+@pytest.fixture(scope="session")
+def _shared_cluster(tmp_path_factory):
+    server = "asyncssh" if openssh_problem() else "openssh"
+    with Cluster(tmp_path_factory.mktemp("c"), server) as shared:
+        shared.add_host("zeta", slots=2)
+        shared.add_host("alpha", slots=1)
+        yield shared
+
+
+@pytest.fixture
+def cluster(_shared_cluster, leaks):
+    """The hosts zeta (2 slots) and alpha (1). Other tests share them, so change nothing."""
+    return leaks.watch(_shared_cluster)
+
+
+@pytest.fixture
+def make_cluster(tmp_path_factory, leaks):
+    """Starts OpenSSH hosts for this test alone.
+
+    `hosts` is a number, a list of names, or a mapping of each name to its slots or to a dict of
+    options for Cluster.add_host. Keyword options apply to every host.
+    """
+    require(not openssh_problem(), f"needs OpenSSH's server: {openssh_problem()}")
+
+    def make(hosts=None, **common):
+        if hosts is None:
+            hosts = {"zeta": 2, "alpha": 1}
+        elif isinstance(hosts, int):
+            hosts = [f"node{number}" for number in range(1, hosts + 1)]
+        made = leaks.own(Cluster(tmp_path_factory.mktemp("c")))
+        for name in hosts:
+            own = hosts[name] if isinstance(hosts, dict) else {}
+            made.add_host(name, **common | ({"slots": own} if isinstance(own, int) else own))
+        return made
+
+    return make
+
+
+@pytest.fixture
+def network(tmp_path_factory, leaks):
+    """A private network with no hosts yet."""
+    require_root()
+    for program in ("unshare", "nsenter", "ip", "nft"):
+        require_program(program)
+    require(not namespace_problem(), f"needs namespaces: {namespace_problem()}")
+    require(not openssh_problem(), f"needs OpenSSH's server: {openssh_problem()}")
+    return leaks.own(Network(tmp_path_factory.mktemp("n")))
+
+
+@pytest.fixture
+def launch(request, tmp_path, scratch, leaks):
+    """Starts the real command. See Launcher."""
+    launcher = request.node.stash[_LAUNCHER] = Launcher(tmp_path, scratch)
+    yield launcher
+    launcher.close()
+
+
+@pytest.fixture
+def script(tmp_path):
+    """Writes a script into tmp_path and returns its path."""
+
+    def write(source, name="train.py"):
+        path = tmp_path / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(textwrap.dedent(source).lstrip("\n"), encoding="utf-8")
+        return path
+
+    return write

@@ -1,0 +1,211 @@
+"""Test hosts in network namespaces, each with its own address, host name and process table.
+
+    launcher ─┐
+    host ─────┼─ a bridge, in a namespace of its own
+    host ─────┘
+
+Every namespace is anonymous, and held by a process that ends when its stdin closes. So the
+machine's own network is never changed, and nothing outlasts even a killed pytest.
+"""
+
+import functools
+import os
+import shlex
+import subprocess
+from pathlib import Path
+
+from sshlaunch.testing._openssh import find_program, sshd_command
+from sshlaunch.testing._server import Server
+from support.hosts import PRIVATE_RUN, Host, HostGroup, after_script, lines
+from support.processes import children
+
+_LOCALHOST = "127.0.0.1 localhost\n::1 localhost ip6-localhost\n"
+_UNSHARE_MACHINE = ["unshare", "--net", "--uts", "--mount"]
+
+
+@functools.cache
+def namespace_problem():
+    """Why root cannot make such hosts on this machine, or None."""
+    command = [*_UNSHARE_MACHINE, "--pid", "--fork", "--mount-proc", find_program("ip"), "link", "add"]
+    trial = subprocess.run([*command, "type", "veth"], capture_output=True, text=True)
+    return trial.stderr.strip() if trial.returncode else None
+
+
+def _configure(pid, program, *commands):
+    """Give commands to `ip` or `nft` in the network namespace of a process."""
+    from_stdin = {"ip": "-batch", "nft": "-f"}[program]
+    argv = ["nsenter", f"--target={pid}", "--net", find_program(program), from_stdin, "-"]
+    done = subprocess.run(argv, input="\n".join([*commands, ""]), capture_output=True, text=True)
+    assert done.returncode == 0, f"{program} failed on {commands}: {done.stderr}"
+
+
+def _hold(unshare, script=":"):
+    """Start a process that holds new namespaces, once `script` has run in them."""
+    command = [*unshare, *after_script(f"{script}\necho ready", ["cat"])]
+    holder = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True)
+    assert holder.stdout.readline() == b"ready\n", f"{command} failed"
+    return holder
+
+
+def _identity_script(folder, hostname, private_dirs=()):
+    """Shell code that gives new namespaces their name, resolver files and private folders."""
+    for name in ("hosts", "resolv.conf"):
+        (folder / f"etc-{name}").touch()
+    commands = [
+        ["mount", "--bind", folder / "etc-hosts", "/etc/hosts"],
+        ["mount", "--bind", folder / "etc-resolv.conf", "/etc/resolv.conf"],
+        # /sys/class/net shows the interfaces of whoever mounted it.
+        ["mount", "-t", "sysfs", "sysfs", "/sys"],
+        *(["mount", "-t", "tmpfs", "tmpfs", path] for path in private_dirs),
+    ]
+    script = [f"echo {shlex.quote(hostname)} > /proc/sys/kernel/hostname"]
+    return "\n".join([*script, *(shlex.join(map(str, command)) for command in commands), PRIVATE_RUN])
+
+
+class NetworkHost(Host):
+    """A Host that also has `hostname` and `interface`, and a network that can fail."""
+
+    def run(self, argv, **options):
+        """Run a command there without SSH. Returns a CompletedProcess with text; checks by default."""
+        enter = ["nsenter", f"--target={self._keeper_pid}", "--net", "--uts", "--mount", "--pid", "--"]
+        options = {"capture_output": True, "text": True, "check": True, "timeout": 60} | options
+        return subprocess.run([*enter, *map(str, argv)], **options)
+
+    def path(self, path):
+        """Where the test finds what the host has at an absolute path, in its private folders too."""
+        return Path(f"/proc/{self._keeper_pid}/root{path}")
+
+    def process(self, pid):
+        """The psutil.Process that the host itself knows as `pid`."""
+        for process in self.processes():
+            status = Path(f"/proc/{process.pid}/status").read_text()
+            if int(status.partition("NSpid:")[2].partition("\n")[0].split()[-1]) == pid:
+                return process
+        raise LookupError(f"{self.name} has no process {pid}")
+
+    def drop_packets(self):
+        """Lose all TCP and UDP to and from the host, without a word to either side."""
+        self._filter(
+            "input iifname != lo meta l4proto { tcp, udp } drop",
+            "output oifname != lo meta l4proto { tcp, udp } drop",
+        )
+
+    def firewall(self):
+        """Drop new incoming TCP connections, except to SSH."""
+        self._filter(f"input iifname != lo tcp dport != {self.port} tcp flags & (syn | ack) == syn drop")
+
+    def restore(self):
+        """Undo drop_packets and firewall."""
+        _configure(self._keeper_pid, "nft", "flush ruleset")
+
+    def link_down(self):
+        """Pull the cable: the host's interface keeps its address and loses its carrier."""
+        _configure(self.switch_pid, "ip", f"link set {self.switch_port} down")
+
+    def link_up(self):
+        _configure(self.switch_pid, "ip", f"link set {self.switch_port} up")
+
+    def _filter(self, *rules):
+        _configure(
+            self._keeper_pid,
+            "nft",
+            "add table inet test",
+            "add chain inet test input { type filter hook input priority 0; }",
+            "add chain inet test output { type filter hook output priority 0; }",
+            *(f"add rule inet test {rule}" for rule in rules),
+        )
+
+
+class Network(HostGroup):
+    """A private network. The launching side is on it as "launcher", at `address` and `address6`."""
+
+    def __init__(self, folder):
+        super().__init__(folder)
+        self._switch = _hold(["unshare", "--net"])
+        _configure(self._switch.pid, "ip", "link add name switch up type bridge mcast_snooping 0")
+        # It has no process table of its own, so a pid means the same to the test and to the launcher.
+        self._launcher = _hold(_UNSHARE_MACHINE, _identity_script(folder, "launcher"))
+        self.address, self.address6 = "10.77.0.1", "fd77::1"
+        self._plug(self._launcher.pid, 1, "eth0", [self.address, self.address6], {})
+        self._write_etc_hosts()
+        # Entering a mount namespace loses the working directory.
+        enter = f'exec nsenter --target={self._launcher.pid} --net --uts --mount -- env -C "$PWD" "$@"'
+        self.prefix = ["sh", "-c", enter, "sh"]
+
+    def add_host(
+        self,
+        name,
+        slots=1,
+        *,
+        hostname=None,
+        interface="eth0",
+        decoys=None,
+        etc_hosts=None,
+        ipv6_only=False,
+        private_dirs=(),
+        ssh_options=(),
+        **options,
+    ):
+        """Start a host.
+
+        Args:
+            name: Its alias in ssh_config and the hostfile.
+            hostname: What it calls itself; `name` by default.
+            decoys: Interfaces that lead nowhere and are listed first, as {name: "address/prefix"}.
+            etc_hosts: Its /etc/hosts, after the lines for localhost. By default it lists every host.
+            private_dirs: Folders that are empty there, and whose content no one else sees.
+            ssh_options: Lines for its block in ssh_config.
+            options: See Host.
+        """
+        number = len(self.hosts) + 2
+        host = NetworkHost(self, name, **options)
+        host.hostname, host.interface, host.etc_hosts = hostname or name, interface, etc_hosts
+        host.address = f"fd77::{number}" if ipv6_only else f"10.77.0.{number}"
+        for path in private_dirs:
+            os.makedirs(path, exist_ok=True)
+        script = _identity_script(host.folder, host.hostname, private_dirs)
+        sshd = sshd_command(host, 22, host.sshd_options, addresses=["0.0.0.0", "::"])
+        # The keeper becomes the host's init.
+        unshare = [*_UNSHARE_MACHINE, "--pid", "--fork", "--kill-child", "--mount-proc"]
+        server = Server(host, 22, sshd, wrapper=[*unshare, *after_script(script, [])])
+        [init] = children(server.keeper.pid)
+        host.attach(server, init)
+        self.hosts[name] = host
+        host.switch_pid = self._switch.pid
+        host.switch_port = self._plug(init, number, interface, [host.address], decoys or {})
+        self._write_etc_hosts()
+        self.register(host, host.address, host.port, slots, lines(ssh_options))
+        return host
+
+    def own_pids(self):
+        return super().own_pids() | {self._switch.pid, self._launcher.pid}
+
+    def close(self):
+        super().close()
+        for holder in (self._launcher, self._switch):
+            with holder:
+                holder.kill()
+
+    def _plug(self, pid, number, interface, addresses, decoys):
+        """Connect the namespace of a process to the bridge, and return the name of the bridge's port."""
+        port = f"port{number}"
+        commands = ["link set lo up"]
+        for decoy, address in decoys.items():
+            commands += [f"link add name {decoy} up type bridge", f"address add {address} dev {decoy}"]
+        # Where both ends have the same index, the kernel takes up to a second to notice the carrier.
+        peer = f"peer name {port} index {1000 + number} netns {self._switch.pid}"
+        commands.append(f"link add name {interface} index 100 type veth {peer}")
+        for address in addresses:
+            suffix = "/64 nodad" if ":" in address else "/24"
+            commands.append(f"address add dev {interface} {address}{suffix}")
+        _configure(pid, "ip", *commands, f"link set dev {interface} up")
+        _configure(self._switch.pid, "ip", f"link set {port} master switch up")
+        return port
+
+    def _write_etc_hosts(self):
+        everyone = f"{self.address} launcher\n"
+        everyone += "".join(f"{host.address} {host.hostname}\n" for host in self.hosts.values())
+        (self.folder / "etc-hosts").write_text(_LOCALHOST + everyone)
+        for host in self.hosts.values():
+            text = everyone if host.etc_hosts is None else f"{host.etc_hosts}\n"
+            (host.folder / "etc-hosts").write_text(_LOCALHOST + text)
