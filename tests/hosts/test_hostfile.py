@@ -181,6 +181,11 @@ def test_a_missing_file_is_an_error(tmp_path):
         read_hostfile(tmp_path / "absent")
 
 
+@pytest.mark.parametrize(("line", "shown"), [("\x1b[32ma\x1b[0m", r"\x1b[32ma"), ("a\u200b:2", r"a\u200b:2")])
+def test_an_invisible_character_is_named_and_shown(read, line, shown):
+    assert f"invisible character; remove it\n    {shown}" in refusal(read, line)
+
+
 def test_a_value_in_another_encoding_is_an_error(read):
     assert "line 1: this is not utf-8 text" in refusal(read, "a workdir=/café".encode("cp1252"))
 
