@@ -52,3 +52,14 @@ def test_a_missing_requirement_skips_except_in_ci(monkeypatch, ci, outcome):
     monkeypatch.setenv("CI", ci)
     with pytest.raises(outcome.Exception, match="needs a unicorn"):
         require(False, "needs a unicorn")
+
+
+def test_each_launch_finds_its_own_run_folder(launch):
+    source = """
+        folder=$XDG_STATE_HOME/sshlaunch/runs/$0
+        mkdir -p "$folder"
+        echo "{\\"pid\\": $$}" > "$folder/new" && mv "$folder/new" "$folder/run.json"
+    """
+    first, second = (launch(name, program=["sh", "-c", source]) for name in ("first", "second"))
+    assert (second.folder.name, first.folder.name) == ("second", "first")
+    assert first.record == {"pid": first.pid}

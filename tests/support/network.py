@@ -85,18 +85,22 @@ class NetworkHost(Host):
 
     def drop_packets(self):
         """Lose all TCP and UDP to and from the host, without a word to either side."""
-        self._filter(
-            "input iifname != lo meta l4proto { tcp, udp } drop",
-            "output oifname != lo meta l4proto { tcp, udp } drop",
-        )
+        # On the bridge, because a host's own filter would report each loss to the sender.
+        rules = [
+            f"{way} {self.switch_port} meta l4proto {{ tcp, udp }} drop" for way in ("iifname", "oifname")
+        ]
+        self._filter(self.switch_pid, "bridge", "forward", rules)
 
     def firewall(self):
         """Drop new incoming TCP connections, except to SSH."""
-        self._filter(f"input iifname != lo tcp dport != {self.port} tcp flags & (syn | ack) == syn drop")
+        rule = f"iifname != lo tcp dport != {self.port} tcp flags & (syn | ack) == syn drop"
+        self._filter(self._keeper_pid, "inet", "input", [rule])
 
     def restore(self):
         """Undo drop_packets and firewall."""
         _configure(self._keeper_pid, "nft", "flush ruleset")
+        table = f"table bridge {self.switch_port}"
+        _configure(self.switch_pid, "nft", f"add {table}", f"delete {table}")
 
     def link_down(self):
         """Pull the cable: the host's interface keeps its address and loses its carrier."""
@@ -105,15 +109,10 @@ class NetworkHost(Host):
     def link_up(self):
         _configure(self.switch_pid, "ip", f"link set {self.switch_port} up")
 
-    def _filter(self, *rules):
-        _configure(
-            self._keeper_pid,
-            "nft",
-            "add table inet test",
-            "add chain inet test input { type filter hook input priority 0; }",
-            "add chain inet test output { type filter hook output priority 0; }",
-            *(f"add rule inet test {rule}" for rule in rules),
-        )
+    def _filter(self, pid, family, hook, rules):
+        table = f"{family} {self.switch_port}"
+        chain = f"add chain {table} {hook} {{ type filter hook {hook} priority 0; }}"
+        _configure(pid, "nft", f"add table {table}", chain, *(f"add rule {table} {hook} {r}" for r in rules))
 
 
 class Network(HostGroup):

@@ -14,6 +14,6 @@ def server(request):
             with LocalCluster(1, server="openssh"):
                 pass
         except SshlaunchError as error:
-            problem = str(error)
+            problem = "needs OpenSSH's server: " + " ".join(str(error).splitlines()[1:])
     require(not problem, problem)
     return request.param
