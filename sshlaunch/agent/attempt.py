@@ -1,0 +1,202 @@
+"""One attempt on this host: from starting its ranks until nothing of it is left."""
+
+from __future__ import annotations
+
+import os
+import signal
+import socket
+import time
+from typing import Any
+
+from . import machine, processes
+from .callers import Callers, write_file
+from .child import Child
+from .loop import Callback, Loop
+from .pipes import OutputPipe
+from .stacks import Hook
+from .uplink import Uplink
+from .wire import Message
+
+# How long the processes that ranks leave behind get between SIGTERM and SIGKILL.
+_LINGER_AFTER_STOP = 0.5
+_LINGER_AFTER_SUCCESS = 3.0
+_POLL = 0.02
+
+
+class Attempt:
+    """Its end has three steps: the ranks exit, what they left gets SIGTERM, and the rest gets SIGKILL."""
+
+    def __init__(
+        self,
+        loop: Loop,
+        uplink: Uplink,
+        order: Message,
+        scratch: str,
+        sources: dict[str, str],
+        done: Callback,
+    ) -> None:
+        self._loop = loop
+        self._uplink = uplink
+        self._order = order
+        self._on_done = done
+        self._env = {**os.environ, **order["env"]}
+        self._ranks: dict[int, Child] = {}
+        self._launcher: Child | None = None
+        self._launcher_env: dict[str, str] = {}
+        self._shims: set[int] = set()
+        self._oom_kills = machine.oom_kills()
+        self._stop_signal: int | None = None
+        self._released = False
+        self._sweep_deadline: float | None = None
+        self._kill_deadline: float | None = None
+        self._leftovers: list[str] = []
+        self._done = False
+        self.number: int = order["attempt"]
+        self.hooks: dict[int, Hook] = {}
+        self._callers = Callers(loop, scratch, sources, self._on_call)
+
+    def start(self) -> None:
+        for path, text in self._order["files"].items():
+            write_file(path, text)
+        if self._order["launcher"] is None:
+            for rank in self._order["ranks"]:
+                self._start_rank(rank, {})
+            return
+        # PET_* variables are torchrun's options by another route, and could undo the plan.
+        self._launcher_env = {name: value for name, value in self._env.items() if not name.startswith("PET_")}
+        pipe = OutputPipe(self._loop, self._uplink, None)
+        self._launcher = Child(self._order["launcher"], self._launcher_env, self._order["folder"], pipe, pipe)
+
+    def relay(self, number: int) -> None:
+        """Signal each rank but not its group: DataLoader workers would die of SIGUSR1."""
+        for child in self._living():
+            processes.send(child.pid, number)
+
+    def stop(self, number: int) -> None:
+        """Signal each rank's group, once, and start the grace period."""
+        if self._stop_signal is None:
+            self._stop_signal = number
+            self._signal_groups(number)
+            # The supervisor's own order comes first, and is announced. This is for when it cannot.
+            self._loop.later(self._order["grace"] + 0.5, self.kill)
+
+    def release(self) -> None:
+        """No other host needs this one any more: clean up as soon as the ranks are gone."""
+        if not self._released:
+            self._released = True
+            self._poll()
+
+    def kill(self) -> None:
+        if self._kill_deadline is None and not self._done:
+            self._kill_deadline = time.monotonic() + processes.KILL_WAIT
+            self._signal_groups(signal.SIGKILL)
+            self.release()
+
+    def on_exit(self, pid: int, returncode: int) -> None:
+        if self._launcher is not None and pid == self._launcher.pid:
+            self._launcher.ended(returncode)
+            if not self._ending:
+                self._send("launcher_exited", returncode=returncode, output=self._launcher.err.tail)
+        for rank, child in self._ranks.items():
+            if pid == child.pid and child.alive:
+                child.ended(returncode)
+                self._send_exit(rank, returncode, child.signalled, child.out.tail, child.err.tail)
+
+    @property
+    def _ending(self) -> bool:
+        return self._released or self._stop_signal is not None
+
+    def _living(self) -> list[Child]:
+        return [child for child in self._ranks.values() if child.alive]
+
+    def _send(self, kind: str, **fields: Any) -> None:
+        self._uplink.send({"type": kind, "attempt": self.number, **fields})
+
+    def _send_exit(self, rank: int, returncode: int, signalled: bool, out: str, err: str) -> None:
+        fields = {"oom_killed": machine.oom_kills() > self._oom_kills, "shm": machine.disk_space("/dev/shm")}
+        self._send(
+            "exited", rank=rank, returncode=returncode, signalled=signalled, out=out, err=err, **fields
+        )
+
+    def _on_call(self, message: Message, connection: socket.socket) -> None:
+        if message["type"] == "hook":
+            replaced = self.hooks.get(message["rank"])
+            self.hooks[message["rank"]] = Hook(message["pid"], connection)
+            if replaced is not None:
+                replaced.connection.close()
+            return
+        self._shims.add(message["pid"])
+        if not self._ending:
+            added = {name: value for name, value in message["env"].items() if name not in self._launcher_env}
+            self._start_rank(self._order["ranks"][int(message["env"]["LOCAL_RANK"])], added)
+
+    def _start_rank(self, rank: Message, from_launcher: dict[str, str]) -> None:
+        env = {**self._env, **from_launcher, **rank["env"]}
+        if self._order["hook"]:
+            env["PYTHONPATH"] = os.pathsep.join(
+                filter(None, [self._callers.hook_folder, env.get("PYTHONPATH")])
+            )
+        header = {"type": "output", "attempt": self.number, "rank": rank["rank"]}
+        out, err = (
+            OutputPipe(self._loop, self._uplink, {**header, "stream": name}) for name in ("out", "err")
+        )
+        try:
+            child = Child(rank["command"], env, self._order["folder"], out, err)
+        except OSError as error:
+            self._send("started", rank=rank["rank"], pid=None)
+            self._send_exit(rank["rank"], 127, False, "", f"could not start {rank['command'][0]}: {error}")
+        else:
+            self._ranks[rank["rank"]] = child
+            self._send("started", rank=rank["rank"], pid=child.pid)
+
+    def _signal_groups(self, number: int) -> None:
+        for child in self._living():
+            child.signalled = True
+            processes.send(-child.pid, number)
+
+    def _poll(self) -> None:
+        now = time.monotonic()
+        for pid, returncode in processes.reap():
+            self.on_exit(pid, returncode)
+        if self._kill_deadline is not None:
+            left = processes.kill_descendants()
+            if not (left or self._living()) or now > self._kill_deadline:
+                self._finish(left)
+                return
+        elif not self._living():
+            left = processes.descendants()
+            if not left:
+                self._finish([])
+                return
+            if self._sweep_deadline is None and not self._still_saving(left):
+                self._sweep(left)
+            elif self._sweep_deadline is not None and now > self._sweep_deadline:
+                self.kill()
+        self._loop.later(_POLL, self._poll)
+
+    def _still_saving(self, left: list[processes.Process]) -> bool:
+        """A shell script dies of the stop signal at once. The grace is then for the program that it ran."""
+        if self._stop_signal is None or not self._order["wrapper"]:
+            return False
+        groups = {child.pid for child in self._ranks.values() if child.signalled}
+        return any(process.group in groups and process.catches(self._stop_signal) for process in left)
+
+    def _sweep(self, left: list[processes.Process]) -> None:
+        linger = _LINGER_AFTER_SUCCESS if self._stop_signal is None else _LINGER_AFTER_STOP
+        self._sweep_deadline = time.monotonic() + min(linger, self._order["grace"])
+        ours = self._shims | ({self._launcher.pid} if self._launcher else set())
+        for process in left:
+            if process.pid in ours or process.parent in ours:
+                processes.send(process.pid, signal.SIGKILL)
+            elif process.state != "Z":
+                self._leftovers.append(process.name)
+                processes.send(process.pid, signal.SIGTERM)
+
+    def _finish(self, left: list[processes.Process]) -> None:
+        self._done = True
+        self._callers.close()
+        for child in [*self._ranks.values(), *([self._launcher] if self._launcher else [])]:
+            child.close()
+        survivors = [{"pid": process.pid, "name": process.name, "state": process.state} for process in left]
+        self._send("done", leftovers=self._leftovers, survivors=survivors)
+        self._on_done()

@@ -1,0 +1,36 @@
+"""Small facts about this machine that cost no more than reading a file."""
+
+from __future__ import annotations
+
+import os
+import re
+
+
+def read(path: str) -> str:
+    """The file's text, or nothing where this machine has no such file."""
+    try:
+        with open(path, encoding="utf-8", errors="replace") as file:
+            return file.read()
+    except OSError:
+        return ""
+
+
+def nccl_conf_names() -> list[str]:
+    """The variables that NCCL's own files set. Exporting one would override the administrator."""
+    paths = ["/etc/nccl.conf", os.environ.get("NCCL_CONF_FILE") or os.path.expanduser("~/.nccl.conf")]
+    return [name for path in paths for name in re.findall(r"^\s*(\w+)\s*=", read(path), re.MULTILINE)]
+
+
+def oom_kills() -> int:
+    """How many processes the kernel has killed for lack of memory since it booted."""
+    found = re.search(r"^oom_kill (\d+)", read("/proc/vmstat"), re.MULTILINE)
+    return int(found.group(1)) if found else 0
+
+
+def disk_space(path: str) -> tuple[int, int] | None:
+    """The size of the file system, and how much of it is free, in bytes."""
+    try:
+        stat = os.statvfs(path)
+    except OSError:
+        return None
+    return stat.f_blocks * stat.f_frsize, stat.f_bavail * stat.f_frsize

@@ -1,0 +1,139 @@
+"""The master's port, and finding out by real connections which of its addresses other hosts reach."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import os
+import socket
+import struct
+import threading
+import time
+from typing import Callable, TypeVar
+
+from . import machine
+from .wire import Message
+
+_LOWEST_PORT = 20000
+_T = TypeVar("_T")
+
+# The agent is one process for one run, so these belong to the run.
+_listener: socket.socket | None = None
+_claim: socket.socket | None = None
+
+
+def own_address() -> str | None:
+    """The address that the host's own name resolves to, which is where gloo listens unless told otherwise."""
+    name = socket.gethostname()
+    return _each(_resolve, [name], 2.0).get(name)
+
+
+def listen(port: int | None, token: str) -> int:
+    """Open the master's port, a free one if none is given, and greet callers with `token`."""
+    global _listener
+    _listener = _bind(port) if port else _bind_free_port()
+    _listener.listen(socket.SOMAXCONN)
+    threading.Thread(target=_greet, args=(_listener, token), daemon=True).start()
+    bound: int = _listener.getsockname()[1]
+    return bound
+
+
+def stop_listening() -> None:
+    """Leave the port to the job."""
+    if _listener is not None:
+        # Closing alone would leave the port open for as long as the other thread sits in accept().
+        with contextlib.suppress(OSError):
+            _listener.shutdown(socket.SHUT_RDWR)
+        _listener.close()
+
+
+def reach(addresses: list[str], port: int, token: str, timeout: float) -> dict[str, Message]:
+    """For each address, the "source" and "peer" of a connection to it, or the "error" that prevented one."""
+
+    def call(address: str) -> Message:
+        try:
+            with socket.create_connection((address, port), timeout) as connection:
+                # Closed with a reset, so that no TIME_WAIT stays on the master's port.
+                connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+                if connection.recv(len(token), socket.MSG_WAITALL) != token.encode("ascii"):
+                    return {"error": "something else answered"}
+                return {"source": connection.getsockname()[0], "peer": connection.getpeername()[0]}
+        except OSError as error:
+            return {"error": error.strerror or "no answer"}
+
+    answers = _each(call, addresses, timeout + 0.5)
+    return {address: answers.get(address, {"error": "no answer"}) for address in addresses}
+
+
+def _resolve(name: str) -> str | None:
+    try:
+        return str(socket.getaddrinfo(name, None, type=socket.SOCK_STREAM)[0][4][0])
+    except (OSError, UnicodeError):
+        return None
+
+
+def _each(function: Callable[[str], _T], items: list[str], timeout: float) -> dict[str, _T]:
+    """The results that are in by `timeout`. Name look-ups have no time limit of their own."""
+    results: dict[str, _T] = {}
+
+    def run(item: str) -> None:
+        results[item] = function(item)
+
+    threads = [threading.Thread(target=run, args=(item,), daemon=True) for item in items]
+    deadline = time.monotonic() + timeout
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join(max(0, deadline - time.monotonic()))
+    return dict(results)
+
+
+def _bind(port: int) -> socket.socket:
+    """Bind as torch's store will: on every address of both families."""
+    both = socket.has_dualstack_ipv6()
+    listener = socket.socket(socket.AF_INET6 if both else socket.AF_INET)
+    try:
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        if both:
+            listener.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 0)
+        listener.bind(("", port))
+    except OSError:
+        listener.close()
+        raise
+    return listener
+
+
+def _bind_free_port() -> socket.socket:
+    """Pick below the ephemeral range, where no outgoing connection can take the port before the job does."""
+    global _claim
+    ephemeral = int((machine.read("/proc/sys/net/ipv4/ip_local_port_range") or "32768").split()[0])
+    choices = (ephemeral if ephemeral > _LOWEST_PORT + 1000 else 32768) - _LOWEST_PORT
+    for _ in range(200):
+        port = _LOWEST_PORT + int.from_bytes(os.urandom(4), "big") % choices
+        # The UDP port of the same number, held for the whole run, keeps other runs from choosing it too.
+        claim = socket.socket(socket.AF_INET, socket.SOCK_DGRAM)
+        try:
+            claim.bind(("", port))
+            listener = _bind(port)
+        except OSError as error:
+            claim.close()
+            if error.errno != errno.EADDRINUSE:
+                raise
+        else:
+            _claim, earlier = claim, _claim
+            if earlier is not None:
+                earlier.close()
+            return listener
+    raise OSError(f"found no free port from {_LOWEST_PORT} to {_LOWEST_PORT + choices}")
+
+
+def _greet(listener: socket.socket, token: str) -> None:
+    def greet(connection: socket.socket) -> None:
+        with connection, contextlib.suppress(OSError):
+            connection.settimeout(30)
+            connection.sendall(token.encode("ascii"))
+            connection.recv(1)
+
+    with contextlib.suppress(OSError):
+        while True:
+            threading.Thread(target=greet, args=(listener.accept()[0],), daemon=True).start()

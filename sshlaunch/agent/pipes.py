@@ -1,0 +1,70 @@
+"""Reading what a child process writes."""
+
+from __future__ import annotations
+
+import array
+import fcntl
+import os
+import termios
+
+from . import wire
+from .loop import Loop
+from .uplink import Uplink
+
+# Enough for a long chain of tracebacks.
+TAIL = 32 * 1024
+
+
+class OutputPipe:
+    """Relays one stream under `header` and keeps its tail. With no header, it only keeps the tail."""
+
+    def __init__(self, loop: Loop, uplink: Uplink, header: wire.Message | None) -> None:
+        self._loop = loop
+        self._uplink = uplink
+        self._header = header
+        self._tail = b""
+        self._open = True
+        self._fd, self.child_end = os.pipe()
+        os.set_blocking(self._fd, False)
+        self._on_ready()
+
+    @property
+    def tail(self) -> str:
+        return self._tail.decode("utf-8", "replace")
+
+    def drain(self) -> None:
+        """Relay what is in the pipe now, room or not: the writer has ended, and its last words matter."""
+        if self._open:
+            waiting = array.array("i", [0])
+            fcntl.ioctl(self._fd, termios.FIONREAD, waiting)
+            if waiting[0]:
+                self._read(waiting[0])
+
+    def close(self) -> None:
+        if self._open:
+            self._open = False
+            self._loop.unwatch(self._fd)
+            os.close(self._fd)
+
+    def _on_ready(self) -> None:
+        if not self._open:
+            return
+        if self._header is None or self._uplink.has_room:
+            self._loop.watch(self._fd, self._on_ready)
+            self._read(wire.CHUNK)
+        else:
+            # The pipe fills and the writer blocks, as it would with a slow reader on its own machine.
+            self._loop.unwatch(self._fd)
+            self._uplink.when_room(self._on_ready)
+
+    def _read(self, size: int) -> None:
+        try:
+            data = os.read(self._fd, size)
+        except BlockingIOError:
+            return
+        if not data:
+            self.close()
+            return
+        self._tail = (self._tail + data[-TAIL:])[-TAIL:]
+        if self._header is not None:
+            self._uplink.send_output(self._header, data)

@@ -1,0 +1,108 @@
+"""What must be known of a host before ranks start. Nothing here imports torch."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import shutil
+import sys
+import zlib
+from importlib.machinery import ModuleSpec, PathFinder
+
+from . import gpus, machine
+from .wire import Message
+
+_LIKELY_PYTHONS = (
+    "{folder}/.venv*/bin/python",
+    "{folder}/*env*/bin/python",
+    "{home}/.venv*/bin/python",
+    "{home}/*env*/bin/python",
+    "{home}/.virtualenvs/*/bin/python",
+    "{home}/*venvs/*/bin/python",
+    "{home}/.conda/envs/*/bin/python",
+    "{home}/*conda*/bin/python",
+    "{home}/*conda*/envs/*/bin/python",
+    "{home}/*forge*/envs/*/bin/python",
+    "{home}/*mamba*/envs/*/bin/python",
+    "/opt/*/bin/python",
+    "/opt/conda/envs/*/bin/python",
+)
+
+
+def inspect(folder: str, env: dict[str, str], kind: str, program: str | None) -> Message:
+    """Look at the host as a rank with these variables would see it. `kind` is script, module or program."""
+    environ = {**os.environ, **env}
+    folder = os.path.abspath(os.path.expanduser(folder))
+    own_path = [os.path.join(folder, entry) for entry in environ.get("PYTHONPATH", "").split(os.pathsep)]
+    search = [folder, *own_path, *sys.path]
+    torch = _torch_version(search)
+    path = None if program is None else _locate(kind, program, folder, search, environ)
+    return {
+        "folder": folder,
+        "folder_exists": os.path.isdir(folder) and os.access(folder, os.X_OK),
+        "program_found": path is not None,
+        "checksum": _checksum(path) if path and (kind != "program" or "/" in str(program)) else None,
+        "torch": torch,
+        "other_pythons": [] if torch else _pythons_with_torch(folder),
+        "gpus": gpus.count(environ),
+    }
+
+
+def _locate(kind: str, program: str, folder: str, search: list[str], environ: dict[str, str]) -> str | None:
+    if kind == "module":
+        return _find_module(program, search)
+    if kind == "program":
+        return shutil.which(
+            os.path.join(folder, program) if "/" in program else program, path=environ.get("PATH")
+        )
+    path = os.path.join(folder, program)
+    return path if os.access(path, os.R_OK) else None
+
+
+def _find_module(name: str, search: list[str]) -> str | None:
+    """Only the top-level package has to be found: what lies below it can depend on running it."""
+    top, *below = name.split(".")
+    spec = _find_spec(top, search)
+    if spec is None:
+        return None
+    for part in below:
+        folders = list(spec.submodule_search_locations or ())
+        spec = PathFinder.find_spec(part, folders) or spec
+    return spec.origin or top
+
+
+def _find_spec(name: str, search: list[str]) -> ModuleSpec | None:
+    spec = PathFinder.find_spec(name, search)
+    if spec is not None and spec.origin is not None:
+        return spec
+    # Editable installs have finders of their own.
+    for finder in sys.meta_path:
+        other = finder.find_spec(name, None) if hasattr(finder, "find_spec") else None
+        if other is not None and other.origin is not None:
+            return other
+    return spec
+
+
+def _torch_version(search: list[str]) -> str | None:
+    spec = _find_spec("torch", search)
+    if spec is None or spec.origin is None:
+        return None
+    text = machine.read(os.path.join(os.path.dirname(spec.origin), "version.py"))
+    found = re.search(r"""^__version__\b.*?['"](.+?)['"]""", text, re.MULTILINE)
+    return found.group(1) if found else "unknown"
+
+
+def _checksum(path: str) -> int | None:
+    with contextlib.suppress(OSError), open(path, "rb") as file:
+        return zlib.crc32(file.read(16 * 1024 * 1024))
+    return None
+
+
+def _pythons_with_torch(folder: str) -> list[str]:
+    import glob
+
+    places = {"folder": glob.escape(folder), "home": glob.escape(os.path.expanduser("~"))}
+    found = {python for pattern in _LIKELY_PYTHONS for python in glob.glob(pattern.format(**places))}
+    torch = "/../../lib/python*/site-packages/torch"
+    return sorted(python for python in found if glob.glob(os.path.normpath(glob.escape(python) + torch)))[:8]

@@ -1,0 +1,87 @@
+"""Finding and signalling everything below this process."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+from typing import Iterator, NamedTuple
+
+_PR_SET_CHILD_SUBREAPER = 36
+# How long SIGKILL gets to work before what is left is reported. A GPU driver can take seconds to let go.
+KILL_WAIT = 5.0
+
+
+class Process(NamedTuple):
+    pid: int
+    name: str
+    state: str
+    parent: int
+    group: int
+    caught: int
+
+    def catches(self, number: int) -> bool:
+        return bool(self.caught >> (number - 1) & 1)
+
+
+def adopt_orphans() -> None:
+    """Become the parent of every orphan below this process, so that none can leave by double-forking."""
+    # Only Linux can. Elsewhere clean-up reaches the ranks' process groups and no further.
+    with contextlib.suppress(ImportError, AttributeError):
+        import ctypes
+
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def reap() -> Iterator[tuple[int, int]]:
+    """The pid and return code of each child that has ended."""
+    with contextlib.suppress(ChildProcessError):
+        while True:
+            pid, status = os.waitpid(-1, os.WNOHANG)
+            if pid == 0:
+                return
+            yield pid, returncode(status)
+
+
+def returncode(status: int) -> int:
+    return -os.WTERMSIG(status) if os.WIFSIGNALED(status) else os.WEXITSTATUS(status)
+
+
+def descendants() -> list[Process]:
+    children: dict[int, list[Process]] = {}
+    for process in _process_table():
+        children.setdefault(process.parent, []).append(process)
+    found = children.pop(os.getpid(), [])
+    for process in found:
+        found.extend(children.pop(process.pid, ()))
+    return found
+
+
+def send(pid: int, number: int) -> None:
+    """Signal a process, or the group -pid. One that is gone or out of reach shows in the next sweep."""
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        os.kill(pid, number)
+
+
+def kill_descendants() -> list[Process]:
+    """Send SIGKILL to everything below this process. Call it until it returns nothing."""
+    found = descendants()
+    for process in found:
+        send(process.pid, signal.SIGKILL)
+    return found
+
+
+def _process_table() -> Iterator[Process]:
+    for entry in os.listdir("/proc") if os.path.isdir("/proc") else ():
+        if not entry.isdigit():
+            continue
+        try:
+            with open(f"/proc/{entry}/stat", "rb") as file:
+                # The name, in brackets, may itself hold brackets and spaces.
+                head, _, rest = file.read().decode("utf-8", "replace").rpartition(")")
+        except OSError:
+            continue
+        fields = rest.split()
+        if len(fields) > 31:
+            name = head.partition("(")[2]
+            yield Process(int(entry), name, fields[0], int(fields[1]), int(fields[2]), int(fields[31]))
