@@ -1,0 +1,1 @@
+"""From a spec, a pool and the facts of each host to every process's command and environment."""

@@ -1,0 +1,72 @@
+"""Judging the facts: what would make the job fail on a host, and how hosts differ."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+
+from ..hosts import Host, fold
+from .facts import Facts, device_list
+from .plan import slots_of
+
+
+def problems(
+    host: Host, facts: Facts, program: str | None, kind: str, interface: str | None, *, needs_torch: bool
+) -> Iterator[str]:
+    found, python = facts.inspection, facts.login.python
+    if not found.folder_exists:
+        yield f"there is no folder {found.folder}. Ship yours with --sync, or name another with --workdir"
+    elif program is not None and not found.program_found:
+        yield {
+            "script": f"there is no script {program} in {found.folder}. Check the path, or ship it with --sync",
+            "module": f"{python} finds no module {program} from {found.folder}. Check the name and --python",
+            "program": f"there is no executable {program}. One in the working folder is written ./NAME",
+        }[kind]
+    if needs_torch and found.torch is None:
+        others = f" These have it: {', '.join(found.other_pythons)}" if found.other_pythons else ""
+        yield f"{python} has no torch. Install it there, or choose another with --python or --setup.{others}"
+    elif needs_torch and str(found.torch).startswith(("0.", "1.")):
+        yield f"{python} has torch {found.torch}, and 2.0 or later is needed. Upgrade, or use --launcher direct"
+    names = dict.fromkeys(name for name, _ in facts.login.interfaces)
+    for name in (host.interface or interface or "").split(","):
+        if name and names and name not in names:
+            yield f"no interface {name} has an address here. There are: {', '.join(names)}"
+    yield from _device_problems(host, facts)
+
+
+def _device_problems(host: Host, facts: Facts) -> Iterator[str]:
+    inherited, visible, gpus = device_list(facts.login.environ), facts.visible_devices, facts.inspection.gpus
+    if host.devices and inherited is not None and not set(host.devices) <= set(inherited):
+        yield (
+            f"devices {','.join(host.devices)} are not all within the host's "
+            f"CUDA_VISIBLE_DEVICES={','.join(inherited)}. Choose among those"
+        )
+    elif gpus and any(device.isdigit() and int(device) >= gpus for device in visible or ()):
+        yield f"devices {','.join(visible or ())} are asked for, but its GPUs are 0 to {gpus - 1}"
+    elif host.devices or "CUDA_VISIBLE_DEVICES" not in facts.env:
+        # Whoever sets the variable by hand decides how the ranks share the GPUs.
+        usable, slots = gpus if visible is None else len(visible), slots_of(host, facts)
+        if 0 < usable < slots:
+            yield (
+                f"{slots} slots, but only {usable} GPU{'s' * (usable > 1)}. Lower slots= or --nproc-per-node; "
+                "to run on CPUs or share GPUs, set CUDA_VISIBLE_DEVICES with --env"
+            )
+
+
+def differences(facts: Mapping[Host, Facts], program: str | None) -> Iterator[str]:
+    versions = _groups(facts, lambda found: found.inspection.torch)
+    if len(versions) > 1:
+        yield "torch differs between hosts: " + "; ".join(
+            f"{key} on {hosts}" for key, hosts in versions.items()
+        )
+    contents = _groups(facts, lambda found: found.inspection.checksum)
+    if len(contents) > 1:
+        versions_of_script = " and another on ".join(contents.values())
+        yield f"{program} differs between hosts: one version is on {versions_of_script}. --sync ships yours"
+
+
+def _groups(facts: Mapping[Host, Facts], key: Callable[[Facts], object]) -> dict[object, str]:
+    labels: dict[object, list[str]] = {}
+    for host, found in facts.items():
+        if key(found) is not None:
+            labels.setdefault(key(found), []).append(host.label)
+    return {value: fold(group) for value, group in labels.items()}
