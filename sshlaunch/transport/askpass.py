@@ -1,0 +1,78 @@
+"""Brings the questions of the system's ssh clients to this process.
+
+The clients run in sessions of their own, out of reach of Ctrl-C, and so have no terminal. They call the
+program in SSH_ASKPASS instead, which is a few lines that pass the question to a socket here.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import shlex
+import shutil
+import socket
+import sys
+import tempfile
+import threading
+from collections.abc import Callable
+
+# Takes the prompt and ssh's word for its kind, if any. Returns the answer, or None to cancel.
+Answerer = Callable[[str, str], "str | None"]
+
+_HELPER = """
+import json, os, socket, sys
+os.chdir(sys.argv[1])
+with socket.socket(socket.AF_UNIX) as line:
+    line.connect("socket")
+    question = [os.environ["SSHLAUNCH_CALLER"], sys.argv[2], os.environ.get("SSH_ASKPASS_PROMPT", "")]
+    line.sendall(json.dumps(question).encode() + b"\\n")
+    answer = json.loads(line.makefile().readline() or "null")
+sys.exit(1) if answer is None else os.write(1, os.fsencode(answer) + b"\\n")
+"""
+
+
+class Askpass:
+    def __init__(self) -> None:
+        short = len(os.fsencode(tempfile.gettempdir())) <= 60  # A socket's path has about 100 bytes.
+        self._folder = tempfile.mkdtemp(prefix="sshlaunch-", dir=None if short else "/tmp")
+        self._program = os.path.join(self._folder, "askpass")
+        with open(os.open(self._program, os.O_WRONLY | os.O_CREAT, 0o700), "w") as file:
+            file.write(
+                f'#!/bin/sh\nexec {shlex.join([sys.executable, "-ISc", _HELPER, self._folder])} "$@"\n'
+            )
+        self._answerers: list[Answerer] = []
+        self._lock = threading.Lock()
+        self._closing = False
+        self._listener = socket.socket(socket.AF_UNIX)
+        self._listener.bind(os.path.join(self._folder, "socket"))
+        self._listener.listen(socket.SOMAXCONN)
+        self._thread = threading.Thread(target=self._serve, name="sshlaunch-askpass", daemon=True)
+        self._thread.start()
+
+    def environment(self, answerer: Answerer) -> dict[str, str]:
+        """For a client whose questions, and those of its jump hosts, go to `answerer`."""
+        with self._lock:
+            self._answerers.append(answerer)
+            caller = str(len(self._answerers) - 1)
+        ours = {"SSH_ASKPASS": self._program, "SSH_ASKPASS_REQUIRE": "force", "SSHLAUNCH_CALLER": caller}
+        # Before OpenSSH 8.4, the program is used only if there seems to be a display.
+        return {"DISPLAY": "none", **os.environ, **ours}
+
+    def close(self) -> None:
+        self._closing = True
+        with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX) as wake:
+            wake.connect(self._listener.getsockname())
+        self._thread.join(2)
+        self._listener.close()
+        shutil.rmtree(self._folder, ignore_errors=True)
+
+    def _serve(self) -> None:
+        while not self._closing:
+            with (
+                contextlib.suppress(OSError, ValueError),
+                self._listener.accept()[0] as connection,
+                connection.makefile("rb") as reader,
+            ):
+                caller, prompt, kind = json.loads(reader.readline())
+                connection.sendall(json.dumps(self._answerers[int(caller)](prompt, kind)).encode() + b"\n")

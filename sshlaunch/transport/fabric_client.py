@@ -1,0 +1,190 @@
+"""The default transport: a Fabric connection, with ssh's settings and ssh's checks of the host key."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import socket
+from collections.abc import Callable
+from typing import Any
+
+import fabric
+import paramiko
+
+from . import bootstrap, keys, tcp
+from .known_hosts import KnownHosts
+from .settings import Settings
+from .stream import Abort, Dropped, NeedsOpenSsh, Stream, Unreachable
+
+# Without a handler, paramiko prints a traceback for each failed connection.
+logging.getLogger("paramiko").addHandler(logging.NullHandler())
+
+
+class FabricStream(Stream):
+    """Drives the channel itself: `Connection.run` keeps all output, and corrupts split UTF-8."""
+
+    def __init__(self, connection: Any, sock: socket.socket, channel: paramiko.Channel) -> None:
+        super().__init__()
+        self._connection = connection
+        self._socket = sock
+        self._channel = channel
+        channel.settimeout(1)
+
+    def read(self) -> bytes | None:
+        try:
+            return self._channel.recv(1 << 20)
+        except TimeoutError:
+            return None
+        except (OSError, EOFError, paramiko.SSHException):
+            return b""
+        finally:
+            # The two streams share one window, so unread errors would stall the output.
+            with contextlib.suppress(OSError, EOFError, paramiko.SSHException):
+                while self._channel.recv_stderr_ready():
+                    self._keep_errors(self._channel.recv_stderr(1 << 20))
+
+    def write(self, data: bytes) -> None:
+        sent = 0
+        while sent < len(data):
+            try:
+                size = self._channel.send(data[sent : sent + 32768])
+            except TimeoutError:
+                continue
+            except (EOFError, paramiko.SSHException):
+                size = 0
+            if size == 0:
+                raise BrokenPipeError
+            sent += size
+
+    def end_input(self) -> None:
+        with contextlib.suppress(OSError, EOFError, paramiko.SSHException):
+            self._channel.shutdown_write()
+
+    def abort(self) -> None:
+        tcp.shut(self._socket)
+
+    def close(self) -> None:
+        _close(self._connection, self._socket)
+
+
+class _Handshake(paramiko.MissingHostKeyPolicy):
+    """Stands in for paramiko's checks. No key is loaded into the client, so every key comes here."""
+
+    def __init__(
+        self, settings: Settings, known: KnownHosts, keyring: keys.Keyring, warn: Callable[[str], None]
+    ) -> None:
+        self._settings = settings
+        self._known = known
+        self._keyring = keyring
+        self._warn = warn
+        self.verified = False
+
+    def make_transport(self, sock: socket.socket, **_: object) -> paramiko.Transport:
+        transport = paramiko.Transport(sock)
+        # A rekey that paramiko starts can deadlock with a message that crosses it. sshd starts them instead.
+        transport.packetizer.REKEY_BYTES = transport.packetizer.REKEY_PACKETS = 1 << 62
+        offer = transport.get_security_options()
+        for ours, key in (("kex", "kexalgorithms"), ("ciphers", "ciphers"), ("digests", "macs")):
+            setattr(offer, ours, self._allowed(getattr(offer, ours), key))
+        known = {entry.kind for entry in self._known.entries(self._settings) if not entry.marker}
+        offer.key_types = sorted(
+            self._allowed(offer.key_types, "hostkeyalgorithms"),
+            key=lambda kind: ("ssh-rsa" if kind.startswith("rsa-") else kind) not in known,
+        )
+        # GCM does in one call what the default cipher and its MAC do in several.
+        offer.ciphers = sorted(offer.ciphers, key=lambda cipher: "gcm" not in cipher)
+        return transport
+
+    def missing_host_key(self, client: paramiko.SSHClient, hostname: str, key: paramiko.PKey) -> None:
+        warning = self._known.verify(self._settings, key.get_name(), key.asbytes())
+        if warning:
+            self._warn(warning)
+        self.verified = True
+
+    def authenticate(self, transport: paramiko.Transport) -> None:
+        keys.log_in(transport, self._settings, self._keyring)
+
+    def _allowed(self, ours: Any, key: str) -> list[str]:
+        """Never more than ssh itself would use."""
+        theirs = self._settings.get(key)
+        if not theirs or theirs[0] in "+-^":
+            return list(ours)
+        allowed = [name for name in ours if name in theirs.split(",")]
+        if not allowed:
+            raise NeedsOpenSsh(f"paramiko has none of the configured {key}")
+        return allowed
+
+
+def open_shell(
+    settings: Settings,
+    known: KnownHosts,
+    keyring: keys.Keyring,
+    timeout: float,
+    abort: Abort,
+    warn: Callable[[str], None],
+) -> FabricStream:
+    sock = tcp.connect(settings, timeout, abort)
+    handshake = _Handshake(settings, known, keyring, warn)
+    # An empty configuration, and one for each connection: Fabric's threads race on a shared one.
+    connection = fabric.Connection(
+        "host",
+        user=settings.user,
+        port=settings.port,
+        config=fabric.Config(ssh_config=paramiko.SSHConfig(), lazy=True),
+        connect_timeout=max(1, round(timeout)) + 1,
+        connect_kwargs={
+            "sock": sock,
+            "transport_factory": handshake.make_transport,
+            "auth_strategy": handshake,
+            "banner_timeout": timeout,
+            "auth_timeout": max(timeout, 30),
+            "channel_timeout": timeout,
+        },
+    )
+    connection.host = settings.hostname
+    connection.client.set_missing_host_key_policy(handshake)
+    try:
+        connection.open()
+        channel = connection.create_session()
+        _execute(channel)
+    except BaseException as error:
+        abort.by(None)
+        _close(connection, sock)
+        if isinstance(error, OSError | EOFError | paramiko.SSHException):
+            raise _explain(error, settings, handshake.verified, timeout) from None
+        raise
+    return FabricStream(connection, sock, channel)
+
+
+def _execute(channel: paramiko.Channel) -> None:
+    """As `exec_command`, which would wait for ever for the server's answer. A refusal closes the channel."""
+    request = paramiko.Message()
+    request.add_byte(paramiko.common.cMSG_CHANNEL_REQUEST)
+    request.add_int(channel.remote_chanid)
+    request.add_string("exec")
+    request.add_boolean(True)
+    request.add_string(bootstrap.COMMAND)
+    channel.get_transport()._send_user_message(request)  # type: ignore[attr-defined]
+
+
+def _explain(error: Exception, settings: Settings, verified: bool, timeout: float) -> Unreachable:
+    if isinstance(error, paramiko.ssh_exception.IncompatiblePeer):
+        return NeedsOpenSsh("paramiko has no algorithm in common with the host")
+    if verified:
+        return Unreachable(f"{settings.where} gave no session: {error or 'the connection was closed'}")
+    if isinstance(error.__context__, TimeoutError) or "No existing session" in str(error):
+        return Unreachable(
+            f"port {settings.port} is open, but no SSH server answered within {timeout:g} s (--connect-timeout)"
+        )
+    return Dropped(
+        f"port {settings.port} hung up before the login. Check that sshd runs there and admits you"
+    )
+
+
+def _close(connection: Any, sock: socket.socket) -> None:
+    transport = connection.client.get_transport()
+    tcp.shut(sock)
+    connection.client.close()
+    if transport is not None and transport.ident is not None:
+        transport.join(2)
+    sock.close()

@@ -1,0 +1,138 @@
+"""known_hosts, read as OpenSSH reads it. paramiko's reader misses wildcards and fails on markers."""
+
+from __future__ import annotations
+
+import base64
+import contextlib
+import hashlib
+import hmac
+import os
+import re
+import threading
+from dataclasses import dataclass
+
+from .settings import Settings
+from .stream import UnknownKey, Unreachable
+
+
+@dataclass(frozen=True)
+class Entry:
+    marker: str
+    patterns: str
+    kind: str
+    key: str
+    path: str
+    line: int
+
+    def matches(self, name: str) -> bool:
+        if self.patterns.startswith("|1|"):
+            with contextlib.suppress(ValueError):
+                return self.patterns == _hashed(name, base64.b64decode(self.patterns.split("|")[2]))
+            return False
+        hits = [pattern for pattern in self.patterns.lower().split(",") if _fits(name, pattern.lstrip("!"))]
+        return bool(hits) and not any(pattern.startswith("!") for pattern in hits)
+
+
+class KnownHosts:
+    """The files of one run: each is read once, and only ever appended to."""
+
+    def __init__(self) -> None:
+        self._files: dict[str, list[Entry]] = {}
+        self._lock = threading.RLock()
+        # The fingerprints that the user has agreed to.
+        self.approved: set[str] = set()
+
+    def entries(self, settings: Settings, name: str | None = None) -> list[Entry]:
+        name = name or _name(settings)
+        paths = settings.paths("userknownhostsfile") + settings.paths("globalknownhostsfile")
+        with self._lock:
+            for path in paths:
+                if path not in self._files:
+                    self._files[path] = _read(path)
+        return [entry for path in paths for entry in self._files[path] if entry.matches(name)]
+
+    def verify(self, settings: Settings, kind: str, blob: bytes) -> str | None:
+        """Raise unless ssh would go on with this key. Returns a warning if it would give one."""
+        name, key = _name(settings), base64.b64encode(blob).decode()
+        mark = "SHA256:" + base64.b64encode(hashlib.sha256(blob).digest()).decode().rstrip("=")
+        entries = self.entries(settings)
+        known = [entry for entry in entries if not entry.marker]
+        if not known and name.startswith("["):
+            # ssh accepts a key that it knows for the same host on the usual port.
+            entries += [
+                entry for entry in self.entries(settings, settings.hostname.lower()) if entry.key == key
+            ]
+        same = [entry for entry in entries if entry.key == key]
+        for entry in same:
+            if entry.marker == "@revoked":
+                raise Unreachable(
+                    f"its host key is revoked ({entry.path}:{entry.line}). Ask its administrator"
+                )
+        if any(not entry.marker for entry in same):
+            return None
+        strict = settings.get("stricthostkeychecking").lower()
+        lenient = strict in ("false", "no", "off")
+        if known:
+            problem = f"its host key has changed: {mark} is not the one in {known[0].path}:{known[0].line}"
+            if lenient:
+                return f"{problem}. Going on, as StrictHostKeyChecking is off"
+            raise Unreachable(
+                f"{problem}.\nIf the host was reinstalled, run: ssh-keygen -f '{known[0].path}' -R '{name}'"
+            )
+        if lenient or strict == "accept-new" or (strict == "ask" and mark in self.approved):
+            return self._append(settings, name, kind, key)
+        unknown = UnknownKey(name, mark)
+        raise unknown if strict == "ask" else Unreachable(str(unknown))
+
+    def _append(self, settings: Settings, name: str, kind: str, key: str) -> str | None:
+        for path in settings.paths("userknownhostsfile")[:1]:
+            patterns = _hashed(name, os.urandom(20)) if settings.has("hashknownhosts") else name
+            try:
+                with self._lock:
+                    os.makedirs(os.path.dirname(path) or ".", 0o700, exist_ok=True)
+                    _append_line(path, f"{patterns} {kind} {key}")
+                    # So that the key is held to for the rest of the run.
+                    self._files[path] = [*self._files[path], Entry("", name, kind, key, path, 0)]
+            except OSError as error:
+                return f"its host key could not be added to {path}: {error.strerror}"
+        return None
+
+
+def _name(settings: Settings) -> str:
+    if settings.has("hostkeyalias"):
+        return settings.get("hostkeyalias").lower()
+    return (
+        settings.hostname.lower() if settings.port == 22 else f"[{settings.hostname.lower()}]:{settings.port}"
+    )
+
+
+def _fits(name: str, pattern: str) -> bool:
+    if "*" not in pattern and "?" not in pattern:
+        return name == pattern
+    return re.fullmatch(re.escape(pattern).replace(r"\*", ".*").replace(r"\?", "."), name) is not None
+
+
+def _hashed(name: str, salt: bytes) -> str:
+    digest = hmac.digest(salt, name.encode(), "sha1")
+    return f"|1|{base64.b64encode(salt).decode()}|{base64.b64encode(digest).decode()}"
+
+
+def _read(path: str) -> list[Entry]:
+    entries = []
+    with contextlib.suppress(OSError), open(path, encoding="utf-8-sig", errors="replace") as file:
+        for number, line in enumerate(file, 1):
+            words = line.split()
+            marker = words.pop(0) if words and words[0].startswith("@") else ""
+            if len(words) >= 3 and not words[0].startswith("#"):
+                entries.append(Entry(marker, words[0], words[1], words[2], path, number))
+    return entries
+
+
+def _append_line(path: str, line: str) -> None:
+    fd = os.open(path, os.O_RDWR | os.O_APPEND | os.O_CREAT, 0o600)
+    try:
+        size = os.fstat(fd).st_size
+        unfinished = size > 0 and os.pread(fd, 1, size - 1) != b"\n"
+        os.write(fd, b"\n" * unfinished + line.encode() + b"\n")
+    finally:
+        os.close(fd)

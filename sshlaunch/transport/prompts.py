@@ -1,0 +1,124 @@
+"""Questions for the person at the terminal: one at a time, and each secret only once."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import select
+import subprocess
+import termios
+import threading
+from collections.abc import Callable, Iterator
+
+from ..textfile import printable
+
+Hush = Callable[[], contextlib.AbstractContextManager[None]]
+
+
+class Prompter:
+    """`hush` keeps the console off the terminal while a question is open."""
+
+    def __init__(self, hush: Hush) -> None:
+        self._hush = hush
+        self._lock = threading.RLock()
+        self._secrets: dict[str, str | None] = {}
+        self._closed = False
+        self.busy = False
+
+    @property
+    def can_ask_secrets(self) -> bool:
+        return _askpass() is not None or has_terminal()
+
+    def confirm(self, question: str) -> bool | None:
+        """None where there is no terminal."""
+        if not has_terminal():
+            return None
+        with self._asking():
+            return (self._read(f"{question} [y/N] ", echo=True) or "").strip().lower() in ("y", "yes")
+
+    def secret(self, prompt: str, wrong: str | None = None) -> str | None:
+        """The answer given to this prompt before, unless it proved `wrong`. None if there is none to have."""
+        with self._asking():
+            if prompt not in self._secrets or (wrong is not None and self._secrets[prompt] == wrong):
+                self._secrets[prompt] = self._ask_secret(prompt)
+            return self._secrets[prompt]
+
+    def tell(self, text: str) -> None:
+        if has_terminal():
+            with self._asking(), open("/dev/tty", "w") as terminal:
+                print(printable(text), file=terminal)
+
+    def close(self) -> None:
+        """Give up an open question, and wait until the terminal is as it was."""
+        self._closed = True
+        with self._lock:
+            self._secrets.clear()
+
+    @contextlib.contextmanager
+    def _asking(self) -> Iterator[None]:
+        with self._lock, self._hush():
+            self.busy = True
+            try:
+                yield
+            finally:
+                self.busy = False
+
+    def _ask_secret(self, prompt: str) -> str | None:
+        program = _askpass()
+        if program is None:
+            shown = "\n".join(map(printable, prompt.splitlines()))
+            return self._read(shown, echo=False) if has_terminal() else None
+        with (
+            contextlib.suppress(OSError),
+            subprocess.Popen([program, prompt], stdout=subprocess.PIPE) as asker,
+        ):
+            assert asker.stdout is not None
+            answer = self._line(asker.stdout.fileno())
+            if self._closed:
+                asker.kill()
+            return answer if asker.wait() == 0 else None
+        return None
+
+    def _read(self, prompt: str, *, echo: bool) -> str | None:
+        if self._closed:
+            return None
+        with open("/dev/tty", "r+b", buffering=0) as terminal:
+            before = termios.tcgetattr(terminal)
+            if not echo:
+                silent = [*before[:3], (before[3] & ~termios.ECHO) | termios.ECHONL, *before[4:]]
+                termios.tcsetattr(terminal, termios.TCSAFLUSH, silent)
+            try:
+                terminal.write(os.fsencode(prompt))
+                answer = self._line(terminal.fileno())
+                if answer is None:
+                    terminal.write(b"\n")
+                return answer
+            finally:
+                termios.tcsetattr(terminal, termios.TCSANOW, before)
+
+    def _line(self, fd: int) -> str | None:
+        poll = select.poll()
+        poll.register(fd, select.POLLIN)
+        while not self._closed:
+            if poll.poll(50):
+                data = os.read(fd, 4096)
+                return os.fsdecode(data).partition("\n")[0].rstrip("\r") if data else None
+        return None
+
+
+def has_terminal() -> bool:
+    """Whether a person could answer. A background job would be stopped by reading."""
+    for fd in (0, 2):
+        with contextlib.suppress(OSError):
+            return os.tcgetpgrp(fd) == os.getpgrp()
+    return False
+
+
+def _askpass() -> str | None:
+    """The user's own program for secrets, where ssh would use it."""
+    demand = os.environ.get("SSH_ASKPASS_REQUIRE")
+    display = os.environ.get("DISPLAY") or os.environ.get("WAYLAND_DISPLAY")
+    wanted = demand == "force" or (
+        display and demand != "never" and (demand == "prefer" or not has_terminal())
+    )
+    return os.environ.get("SSH_ASKPASS") or None if wanted else None
