@@ -1,3 +1,38 @@
-"""Run PyTorch jobs across machines over SSH."""
+"""Run PyTorch jobs across machines over SSH.
+
+The names in `__all__` and `sshlaunch.testing.LocalCluster` are public. Every other module is private.
+"""
+
+from __future__ import annotations
 
 __version__ = "0.1.0"
+__all__ = [
+    "Job",
+    "JobFailed",
+    "ResourcePool",
+    "RunResult",
+    "SshlaunchError",
+    "cmd_load_hyperparam",
+    "fetch_hostfile",
+    "launch_dist",
+    "start",
+]
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from .api import Job, cmd_load_hyperparam, fetch_hostfile, launch_dist, start
+    from .errors import SshlaunchError
+    from .hosts import ResourcePool
+    from .results import JobFailed, RunResult
+else:
+
+    def __getattr__(name):
+        # On first use, so that `sshlaunch --help` does not pay for the supervisor.
+        if name not in __all__:
+            raise AttributeError(f"module 'sshlaunch' has no attribute {name!r}")
+        from . import api
+
+        return getattr(api, name)
+
+    def __dir__():
+        return [*__all__, "__version__"]

@@ -1,0 +1,136 @@
+"""The library's front end. docs/python.md describes it."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import os
+import signal
+import warnings
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
+
+from . import hosts, launch
+from .errors import InputError, SshlaunchError
+from .hosts import ResourcePool
+from .plan import hparams
+from .plan.request import read_job
+from .results import JobFailed, RunResult
+from .run import Run
+from .spec import File, JobSpec
+
+_P = ParamSpec("_P")
+_S = TypeVar("_S")
+_R = TypeVar("_R")
+
+
+class Job:
+    """A run that `start` has begun. As a context manager, it stops the run if the block ends first."""
+
+    def __init__(self, run: Run, check: bool) -> None:
+        self._run = run
+        self._check = check
+
+    @property
+    def run_id(self) -> str:
+        return self._run.folder.run_id
+
+    def poll(self) -> RunResult | None:
+        """The result, or None while the job runs. A failure is returned, never raised."""
+        return self._run.result() if self._run.over else None
+
+    def wait(self, timeout: float | None = None) -> RunResult:
+        """As `launch_dist` ends. After `timeout` seconds it raises TimeoutError, and the job goes on."""
+        result = self._wait(timeout)
+        if self._check and result.reason != "succeeded":
+            raise JobFailed(self._run.summary, result)
+        return result
+
+    def stop(self) -> RunResult:
+        """Send the ranks SIGTERM, and wait until the hosts are clean."""
+        self._run.deliver(signal.SIGTERM)
+        return self._wait(None)
+
+    def __enter__(self) -> Job:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        if not self._run.over:
+            self._run.deliver(signal.SIGINT if kind is KeyboardInterrupt else signal.SIGTERM)
+            self._wait(None)
+
+    def _wait(self, timeout: float | None) -> RunResult:
+        received = self._run.wait(timeout)
+        # The hosts are clean, so the program now gets what it would have got without us.
+        if received and received[0] == signal.SIGINT:
+            raise KeyboardInterrupt
+        if received:
+            signal.raise_signal(received[0])
+        if not self._run.over:
+            raise TimeoutError(f"run {self.run_id} is still going after {timeout} s")
+        return self._run.result()
+
+
+def _takes(spec: Callable[_P, _S]) -> Callable[[Callable[[_S], _R]], Callable[_P, _R]]:
+    """Give a function of a spec that spec's own signature, so that the keywords are listed only there."""
+
+    def decorate(function: Callable[[_S], _R]) -> Callable[_P, _R]:
+        returns = inspect.signature(function).return_annotation
+        signature = inspect.signature(spec).replace(return_annotation=returns)
+
+        @functools.wraps(function)
+        def call(*args: _P.args, **kwargs: _P.kwargs) -> _R:
+            try:
+                signature.bind(*args, **kwargs)
+            except TypeError as error:
+                raise TypeError(f"{function.__name__}() {error}") from None
+            return function(spec(*args, **kwargs))
+
+        public: Any = call
+        public.__signature__ = signature
+        return call
+
+    return decorate
+
+
+@_takes(JobSpec)
+def launch_dist(spec: JobSpec) -> RunResult:
+    """Run a script on every rank, and wait for it. The keywords are the command line's options.
+
+    Raises JobFailed unless the job succeeds or `check` is false. On Ctrl-C it cleans up, and then raises
+    KeyboardInterrupt.
+    """
+    with _start(spec) as job:
+        return job.wait()
+
+
+@_takes(JobSpec)
+def start(spec: JobSpec) -> Job:
+    """As `launch_dist`, but return a Job at once."""
+    return _start(spec)
+
+
+def _start(spec: JobSpec) -> Job:
+    if not spec.allow_nested and {"RANK", "LOCAL_RANK", "WORLD_SIZE"} <= os.environ.keys():
+        raise SshlaunchError(
+            f"this process is rank {os.environ['RANK']} of a job already, so launching here could repeat for "
+            "ever. Launch only where RANK is not set, or pass allow_nested=True"
+        )
+    return Job(launch.start_job(read_job(spec)), spec.check)
+
+
+def fetch_hostfile(hostfile_path: File) -> ResourcePool:
+    """The file's hosts in rank order, as a mapping of label to slots (None where the file gives none)."""
+    pool = hosts.read_hostfile(hostfile_path)
+    for text in pool.warnings:
+        warnings.warn(text, stacklevel=2)
+    return pool
+
+
+def cmd_load_hyperparam(
+    config_path: File, format: str = "json", encoding: str = "utf-8", *, style: str = "flagai"
+) -> list[str]:
+    """The arguments that a hyperparameter file stands for. `style` is flagai, value, switch or sagemaker."""
+    if format != "json":
+        raise InputError(f"hyperparameter files are JSON, not {format!r}. Convert {config_path} to JSON")
+    return hparams.to_arguments(hparams.load_hparams([config_path], encoding=encoding), style)[0]

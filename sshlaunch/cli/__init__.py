@@ -1,0 +1,41 @@
+"""The `sshlaunch` command."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import sys
+from collections.abc import Sequence
+
+from ..errors import SshlaunchError
+from . import parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    try:
+        _fill_closed_streams()
+        name, values, rest = parser.parse(sys.argv[1:] if argv is None else argv)
+        # Only now, so that --help and a mistyped option answer at once.
+        from . import commands
+
+        status: int = getattr(commands, f"{name}_command")(values, rest)
+        print(end="", flush=True)
+    except SshlaunchError as error:
+        print(f"sshlaunch: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    except BrokenPipeError:
+        # Or Python would complain again as it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+        return 0
+    return status
+
+
+def _fill_closed_streams() -> None:
+    """Started with `>&-`, the next file or socket to be opened would become standard output."""
+    with contextlib.suppress(OSError):
+        while (fd := os.open(os.devnull, os.O_RDWR)) <= 2:
+            pass
+        os.close(fd)

@@ -1,0 +1,73 @@
+"""What each command does with its parsed words. Each returns the exit status."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import json
+import shlex
+import sys
+from typing import Any
+
+from .. import launch
+from ..errors import InputError
+from ..plan.preview import preview
+from ..plan.request import JobRequest, read_job
+from ..results import RunResult
+from ..run import Run
+from ..spec import JobSpec
+from ..textfile import printable
+
+
+def run_command(values: dict[str, Any], words: list[str]) -> int:
+    dry_run, as_json = values.pop("dry_run", False), values.pop("json", False)
+    if not words:
+        raise InputError(
+            "no script was given. Try `sshlaunch -H hostfile train.py`, or see `sshlaunch --help`"
+        )
+    request = read_job(JobSpec(words[0], words[1:], **values))
+    if dry_run:
+        _print_plan(request, as_json)
+        return 0
+    return _finish(launch.start_job(request), as_json).returncode
+
+
+def _finish(run: Run, as_json: bool = False) -> RunResult:
+    run.wait()
+    result = run.result()
+    if as_json:
+        with contextlib.suppress(BrokenPipeError):
+            print(json.dumps(dataclasses.asdict(result), default=str), flush=True)
+    return result
+
+
+def _print_plan(request: JobRequest, as_json: bool) -> None:
+    for level, text in request.notes:
+        print(f"sshlaunch: {'warning: ' * (level == 'warning')}{text}", file=sys.stderr)
+    plan, rank_command = preview(request)
+    if as_json:
+        print(json.dumps(plan, indent=2))
+        return
+    nodes = plan["nodes"]
+    shared = {
+        name: value
+        for name, value in nodes[0]["env"].items()
+        if all((name, value) in n["env"].items() for n in nodes)
+    }
+
+    def variables(env: dict[str, str | None]) -> list[str]:
+        return [
+            f"  {name}={'<found at launch>' if value is None else value}"
+            for name, value in sorted(env.items())
+        ]
+
+    lines = [
+        f"world size: {plan['world_size'] or '<found at launch>'}",
+        f"each rank runs: {shlex.join(rank_command)}",
+    ]
+    lines += ["on every host:", *variables(shared)]
+    for node in nodes:
+        lines += [f"{node['host']}: node rank {node['node_rank']}, slots: {node['slots'] or '<its GPUs>'}"]
+        lines += [f"  $ {shlex.join(node['command'])}"]
+        lines += variables({name: value for name, value in node["env"].items() if name not in shared})
+    print("\n".join(map(printable, lines)))

@@ -1,0 +1,129 @@
+"""The command line's grammar, built from the options that the specs declare."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+from .. import __version__, options, spec
+from ..errors import InputError
+from . import texts
+
+
+@dataclass(frozen=True)
+class Command:
+    spec: type
+    usage: str
+    about: str
+    examples: str
+    # Switches that only the command line has: each is its group, its flags and its help.
+    switches: tuple[tuple[str, str, str], ...] = ()
+
+
+COMMANDS = {
+    "run": Command(
+        spec.JobSpec,
+        texts.RUN_USAGE,
+        texts.RUN,
+        texts.RUN_EXAMPLES,
+        (
+            (spec.PROGRAM, "--dry-run", "print the plan without connecting"),
+            (spec.OUTPUT, "--json", "print the plan, or at the end the result, as JSON"),
+        ),
+    ),
+}
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message}. See `{self.prog} --help`")
+
+
+class _Formatter(argparse.RawDescriptionHelpFormatter):
+    def __init__(self, prog: str) -> None:
+        super().__init__(prog, max_help_position=30)
+
+    def _format_action_invocation(self, action: argparse.Action) -> str:
+        return f"{', '.join(action.option_strings)} {action.metavar or ''}".strip()
+
+
+def build(name: str) -> argparse.ArgumentParser:
+    command = COMMANDS[name]
+    parser = _Parser(
+        prog="sshlaunch" if name == "run" else f"sshlaunch {name}",
+        usage=command.usage,
+        description=command.about,
+        epilog=command.examples,
+        formatter_class=_Formatter,
+        argument_default=argparse.SUPPRESS,
+        allow_abbrev=False,
+        add_help=False,
+    )
+    groups = {title: parser.add_argument_group(title) for title in spec.GROUPS}
+    for keyword, option in options.declared(command.spec).items():
+        default = getattr(command.spec, keyword)
+        shown = f"{default:g}" if isinstance(default, float) else default if isinstance(default, str) else ""
+        kind: dict[str, Any] = {"action": "store_true"}
+        if option.metavar:
+            kind = {"action": "append" if option.repeat else "store", "metavar": option.metavar}
+        text = option.text + (f" (default: {shown})" if shown else "")
+        groups[option.group].add_argument(*option.flags, dest=keyword, help=text, **kind)
+    for group, flags, text in command.switches:
+        groups[group].add_argument(*flags.split(), action="store_true", help=text)
+    groups[spec.OUTPUT].add_argument("--version", action="version", version=f"sshlaunch {__version__}")
+    groups[spec.OUTPUT].add_argument("-h", "--help", action="help", help="show this text")
+    return parser
+
+
+def parse(argv: Sequence[str]) -> tuple[str, dict[str, Any], list[str]]:
+    """The command, the options given by keyword, and the words from the first that is no option."""
+    words = list(argv)
+    if not words:
+        build("run").print_usage(sys.stderr)
+    name = words.pop(0) if words and words[0] in COMMANDS else "run"
+    parser = build(name)
+    ours, rest = _split(parser, words)
+    return name, vars(parser.parse_args(ours)), rest
+
+
+def _split(parser: argparse.ArgumentParser, words: list[str]) -> tuple[list[str], list[str]]:
+    """argparse never sees the script's words: it would drop a `--`, and take some of the rest for ours."""
+    known = parser._option_string_actions
+    ours = []
+    while words and words[0].startswith("-") and words[0] != "-":
+        word = words.pop(0)
+        if word == "--":
+            break
+        flag, joined, value = word.partition("=")
+        if word.startswith("--"):
+            flag = flag.replace("_", "-")
+        elif len(word) > 2 and word[:2] in known:
+            # -Hfile is an option with its value; -qv is two switches.
+            flag, joined, value = word[:2], "=", word[2:].removeprefix("=")
+            if known[flag].nargs == 0:
+                words.insert(0, f"-{value}")
+                joined = value = ""
+        if flag not in known:
+            _refuse_unknown(parser, flag)
+        if known[flag].nargs != 0 and not joined:
+            if not words or words[0] in known:
+                parser.error(f"{flag} needs a value: {flag} {known[flag].metavar}")
+            joined, value = "=", words.pop(0)
+        # In its long form, where an empty value, or one that starts with a dash, stays what it is.
+        ours.append(max(known[flag].option_strings, key=lambda name: name.startswith("--")) + joined + value)
+    return ours, words
+
+
+def _refuse_unknown(parser: argparse.ArgumentParser, flag: str) -> NoReturn:
+    import difflib
+
+    from ..textfile import printable
+
+    close = difflib.get_close_matches(flag, parser._option_string_actions, 1, 0.7)
+    cure = f"Did you mean {close[0]}?" if close else f"See `{parser.prog} --help`."
+    raise InputError(
+        f"there is no option {printable(flag[:80])}. {cure} The script's own options go after its name"
+    )

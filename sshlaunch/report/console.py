@@ -1,0 +1,181 @@
+"""The console: ranks' output behind its prefix, and sshlaunch's own words on standard error."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+
+from .. import events
+from ..plan.plan import Plan
+from .lines import Lines
+from .outlet import Outlet, descriptor
+from .screen import Screen
+
+_HOST_COLOURS = ("36", "32", "35", "34", "33", "96", "92", "95", "94", "93")
+_LEVELS = {"verbose": 0, "info": 1, "warning": 2}
+# Outside a terminal, how often an unfinished line, such as a progress bar, is shown.
+_SNAPSHOT_INTERVAL = 10.0
+
+
+@dataclass
+class _Source:
+    """One stream of one rank."""
+
+    screen: Screen
+    prefix: bytes
+    lines: Lines = field(default_factory=Lines)
+    # Whether data has come since the last tick.
+    fresh: bool = False
+    shown: bytes = b""
+    waiting_since: float | None = None
+
+
+class Console:
+    """`shown_ranks` of None means all. With `by_host`, prefixes leave the rank out."""
+
+    def __init__(
+        self, *, quiet: bool, verbose: bool, shown_ranks: frozenset[int] | None = None, by_host: bool = False
+    ) -> None:
+        self._threshold = _LEVELS["warning" if quiet else "verbose" if verbose else "info"]
+        self._shown_ranks = shown_ranks
+        self._by_host = by_host
+        self._err = Screen(Outlet(sys.stderr))
+        # One writer for one place, or a long line of one stream could be split by the other.
+        self._out = self._err if _same_place() else Screen(Outlet(sys.stdout))
+        self._screens = list(dict.fromkeys([self._out, self._err]))
+        self._sources: dict[tuple[int, str], _Source] = {}
+        self._unfinished: set[tuple[int, str]] = set()
+        self._colours: dict[str, str] = {}
+        self._lock = threading.RLock()
+        self._hushed = 0
+        # Set once the user wants the run over: a reader that has stalled is then not waited for.
+        self.impatient = False
+
+    def handle(self, event: events.Event) -> None:
+        with self._lock:
+            if isinstance(event, events.Output):
+                self._output(event)
+            elif isinstance(event, events.Notice) and _LEVELS[event.level] >= self._threshold:
+                warning = event.level == "warning"
+                self.say(f"warning: {event.text}" if warning else event.text, "33" if warning else "2")
+            elif isinstance(event, events.Progress):
+                self._progress(event.text)
+            elif isinstance(event, events.AttemptStarted):
+                self._begin(event.plan)
+            elif isinstance(event, events.RankExited):
+                self._flush([(event.rank, "out"), (event.rank, "err")])
+            elif isinstance(event, events.AttemptEnded):
+                self._flush(list(self._sources))
+            elif isinstance(event, events.StateChanged):
+                self._progress("starting ranks" if event.state == "start" and not self._by_host else "")
+                for screen in self._screens:
+                    screen.outlet.throttle(event.state != "stop")
+
+    def say(self, text: str, style: str = "") -> None:
+        """sshlaunch's own words. Only the first line bears its name."""
+        first, *rest = text.split("\n")
+        screen = self._err
+        with self._lock:
+            screen.write(screen.styled("sshlaunch: ", style), screen.styled(first, style) + b"\n")
+            screen.write(b"", b"".join(screen.styled(line, "") + b"\n" for line in rest))
+
+    def tick(self) -> None:
+        """Call several times a second."""
+        now = time.monotonic()
+        with self._lock:
+            for key in list(self._unfinished):
+                self._show_unfinished(key, now)
+            for screen in self._screens:
+                screen.draw(hidden=self._hushed > 0)
+
+    @contextlib.contextmanager
+    def hush(self) -> Iterator[None]:
+        """Keep the live lines off the terminal while the user is asked something."""
+        with self._lock:
+            self._hushed += 1
+            self.tick()
+        try:
+            self._err.outlet.drain(lambda: True)
+            yield
+        finally:
+            with self._lock:
+                self._hushed -= 1
+
+    def close(self, last_words: Callable[[], None]) -> None:
+        """The last words follow all output, but are not held up by a pager."""
+        self._hushed += 1
+        self._flush(list(self._sources))
+        self.tick()
+        self._out.outlet.drain(lambda: True)
+        if any(screen.outlet.skipped for screen in self._screens):
+            self.say(
+                "warning: the console fell behind while stopping, and skipped output. The logs have it all"
+            )
+        last_words()
+        for screen in self._screens:
+            screen.outlet.drain(lambda: self.impatient)
+            screen.outlet.close()
+
+    def _progress(self, text: str) -> None:
+        if self._threshold <= _LEVELS["info"]:
+            self._err.set_live("progress", b"", self._err.styled(f"sshlaunch: {text}", "") if text else b"")
+
+    def _begin(self, plan: Plan) -> None:
+        for node in plan.nodes:
+            self._colours.setdefault(node.host.label, _HOST_COLOURS[len(self._colours) % len(_HOST_COLOURS)])
+        self._sources.clear()
+
+    def _output(self, event: events.Output) -> None:
+        if self._shown_ranks is not None and event.rank not in self._shown_ranks:
+            event.taken()
+            return
+        key = (event.rank, event.stream)
+        if key not in self._sources:
+            screen = self._out if event.stream == "out" else self._err
+            name = event.host if self._by_host else f"{event.host}:{event.rank}"
+            self._sources[key] = _Source(screen, screen.styled(f"[{name}]", self._colours[event.host]) + b" ")
+        source = self._sources[key]
+        lines = source.lines.feed(event.data)
+        source.fresh = True
+        if lines:
+            source.waiting_since = None
+        source.screen.write(source.prefix, lines, event.taken)
+        self._unfinished.add(key)
+
+    def _show_unfinished(self, key: tuple[int, str], now: float) -> None:
+        source = self._sources[key]
+        screen, lines = source.screen, source.lines
+        if not source.fresh:
+            screen.write(source.prefix, lines.settle())
+        fresh, source.fresh = source.fresh, False
+        text = lines.unfinished
+        if screen.is_live:
+            screen.set_live(key, source.prefix, text)
+        elif text.strip() and text != source.shown:
+            source.waiting_since = source.waiting_since or now
+            if now - source.waiting_since < _SNAPSHOT_INTERVAL or not screen.outlet.idle:
+                return
+            source.waiting_since, source.shown = None, text if lines.is_bar else b""
+            screen.write(source.prefix, text + b"\n" if lines.is_bar else lines.flush())
+        if not fresh:
+            self._unfinished.discard(key)
+
+    def _flush(self, keys: list[tuple[int, str]]) -> None:
+        for key in keys:
+            source = self._sources.get(key)
+            if source is not None:
+                source.screen.write(source.prefix, source.lines.flush())
+                source.screen.set_live(key, b"", b"")
+                self._unfinished.discard(key)
+
+
+def _same_place() -> bool:
+    out, err = descriptor(sys.stdout), descriptor(sys.stderr)
+    if out is None or err is None:
+        return sys.stdout is sys.stderr
+    return os.path.sameopenfile(out, err)

@@ -1,0 +1,137 @@
+"""The one report with which a run ends."""
+
+from __future__ import annotations
+
+import re
+import signal
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from .. import tracebacks
+from ..events import Outcome, Problem, RankExited
+from ..hosts import fold
+from ..textfile import printable
+from . import hints, stacks
+from .folder import RunFolder
+
+_TRACEBACK_LINES, _LAST_LINES, _LINE_WIDTH = 30, 12, 500
+# What torch's C++ side logs as a process with a live group exits. It follows the traceback, and adds nothing.
+_EXIT_NOISE = re.compile(r"\[?W\d{3,4} .*(destroy_process_group|ProcessGroup|socket\.cpp)")
+
+
+@dataclass(frozen=True)
+class Report:
+    text: str
+    # The few lines that an exception carries.
+    summary: str
+
+
+def explain(outcome: Outcome, folder: RunFolder | None) -> Report:
+    logs = [f"logs: {folder.path}"] if folder and outcome.plan else []
+    if outcome.culprit is not None:
+        assert folder is not None
+        headline, body, gist = _blame(outcome, outcome.culprit, folder)
+    elif outcome.reason == "hung":
+        places = stacks.describe(outcome.stacks)
+        hint = hints.for_hang(" ".join(frame[0] for stack in outcome.stacks.values() for frame in stack))
+        headline, gist = f"the job hung: {outcome.cause}", places[:1]
+        body = [*places, "", *([f"hint: {hint}"] if hint else []), *logs]
+    elif outcome.problems or outcome.reason == "failed":
+        failed = [
+            Problem(ended.host, _how(ended))
+            for ended in outcome.exits
+            if ended.returncode and not ended.signalled
+        ]
+        problems = [*outcome.problems, *([] if outcome.cause else failed)]
+        hosts = len({problem.host for problem in problems})
+        count = f"{hosts} host{'s' * (hosts != 1)}"
+        headline = outcome.cause or (
+            f"failed on {count}" if outcome.plan else f"nothing was started: problems on {count}"
+        )
+        gist = table(problems)
+        body = gist + logs
+    elif outcome.reason == "stopped":
+        headline, body, gist = f"stopped by {outcome.cause}", logs, []
+    else:
+        headline, body, gist = "done" if outcome.unclean else outcome.cause, [], []
+    if outcome.unclean:
+        body += ["not known to be clean:", *(f"  {line}" for line in table(outcome.unclean))]
+
+    def compose(lines: list[str]) -> str:
+        return "\n".join(
+            [printable(headline), *(f"  {printable(line.expandtabs())}".rstrip() for line in lines)]
+        )
+
+    return Report(compose(body), compose(gist))
+
+
+def table(problems: Iterable[Problem]) -> list[str]:
+    """Each problem once, beside all the hosts that have it."""
+    groups: dict[str, list[str]] = {}
+    for problem in problems:
+        groups.setdefault(problem.text, []).append(problem.host)
+    rows = [(fold(hosts), text.split("\n")) for text, hosts in groups.items()]
+    width = max((len(hosts) for hosts, _ in rows if len(hosts) <= 30), default=0)
+    return [
+        f"{'' if index else hosts:{width}}  {line}"
+        for hosts, lines in rows
+        for index, line in enumerate(lines)
+    ]
+
+
+def _blame(outcome: Outcome, culprit: RankExited, folder: RunFolder) -> tuple[str, list[str], list[str]]:
+    assert outcome.plan is not None
+    python = next(node.python for node in outcome.plan.nodes if node.host.label == culprit.host)
+    traceback = tracebacks.last_traceback(culprit.err)
+    stream = "err" if culprit.err.strip() or not culprit.out.strip() else "out"
+    lines = traceback or tracebacks.clean_lines(getattr(culprit, stream))
+    lines = [line[:_LINE_WIDTH] for line in lines if line.strip() and not _EXIT_NOISE.search(line)]
+    shown = _shortened(lines) if traceback else lines[-_LAST_LINES:]
+    hint = hints.for_failure(culprit, python)
+    advice = [f"hint: {hint}"] if hint else []
+    log = [f"log: {folder.log(culprit.attempt, culprit.rank, stream)}"]
+    body = ["", *(f"  {line}" for line in shown or ["(it wrote nothing)"]), "", *advice, *log]
+    error = tracebacks.root_error(traceback).split("\n")[:1] if traceback else shown[-1:]
+    headline = f"rank {culprit.rank} on {culprit.host} {_how(culprit)}"
+    return headline, body + _aftermath(outcome, culprit), error + advice + log
+
+
+def _shortened(lines: list[str]) -> list[str]:
+    """Keep where the first error began, and the first error itself, whatever else has to go."""
+    lines = [line for line in lines if line.strip(" ^~")]
+    if len(lines) <= _TRACEBACK_LINES:
+        return lines
+    error = next((index for index, line in enumerate(lines) if index and not line[0].isspace()), len(lines))
+    end = min(len(lines), error + 7)
+    start = max(7, end - (_TRACEBACK_LINES - 9))
+    return [
+        *lines[:7],
+        *(["  ..."] if start > 7 else []),
+        *lines[start:end],
+        *(["..."] if end < len(lines) else []),
+    ]
+
+
+def _aftermath(outcome: Outcome, culprit: RankExited) -> list[str]:
+    others = [ended for ended in outcome.exits if ended is not culprit]
+    fell = [ended.rank for ended in others if ended.returncode and not ended.signalled]
+    stopped = [ended.rank for ended in others if ended.signalled]
+    parts = [f"{stacks.name_ranks(fell)} also failed"] if fell else []
+    parts += (
+        [f"{stacks.name_ranks(stopped)} {'were' if len(stopped) > 1 else 'was'} stopped"] if stopped else []
+    )
+    return [f"after it: {'; '.join(parts)}"] if parts else []
+
+
+def _how(ended: RankExited) -> str:
+    if ended.signalled:
+        return "was still running when the others lost it"
+    if ended.returncode == 0:
+        return "exited with code 0 while other ranks still needed it"
+    if ended.returncode > 0:
+        return f"failed with exit code {ended.returncode}"
+    return f"was killed by {signal_name(-ended.returncode)}"
+
+
+def signal_name(number: int) -> str:
+    return signal.Signals(number).name if number in set(signal.Signals) else f"signal {number}"

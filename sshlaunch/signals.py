@@ -1,0 +1,44 @@
+"""Taking over the process's signals for as long as it waits for a run."""
+
+from __future__ import annotations
+
+import contextlib
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator
+
+STOPPING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+_OTHERS = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGTSTP)
+# `timeout` and `uv run` pass on a signal that the process has just had from the terminal too.
+_ECHO = 0.01
+
+
+@contextlib.contextmanager
+def forwarded(deliver: Callable[[signal.Signals], None]) -> Iterator[list[signal.Signals]]:
+    """Yields a list that collects the stopping signals. Off the main thread, Python allows no handlers."""
+    received: list[signal.Signals] = []
+    last: dict[int, float] = {}
+
+    def handle(number: int, _: object) -> None:
+        now = time.monotonic()
+        if number in STOPPING:
+            if now - last.get(number, -_ECHO) < _ECHO:
+                return
+            last[number] = now
+            received.append(signal.Signals(number))
+        deliver(signal.Signals(number))
+
+    before = {}
+    try:
+        if threading.current_thread() is threading.main_thread():
+            for number in STOPPING + _OTHERS:
+                handler = signal.getsignal(number)
+                # None is a handler set from C, which could not be put back. SIG_IGN on SIGHUP is nohup.
+                if handler is not None and (number, handler) != (signal.SIGHUP, signal.SIG_IGN):
+                    before[number] = handler
+                    signal.signal(number, handle)
+        yield received
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)

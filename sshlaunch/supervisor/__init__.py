@@ -1,0 +1,1 @@
+"""One loop that takes a run through its states: connect, check, start, watch, stop."""

@@ -1,0 +1,215 @@
+"""The agents of one run: connecting to all, asking all, and noticing when one falls silent."""
+
+from __future__ import annotations
+
+import asyncio
+import functools
+import sys
+from collections.abc import Awaitable, Callable, Iterable, Sequence
+from typing import TypeVar
+
+from ..agent import wire
+from ..errors import InputError, SshlaunchError
+from ..events import Emit, Notice, Outcome, Problem, Progress, Reason, StateChanged
+from ..hosts import Host, fold
+from ..plan.request import Request
+from ..spec import ClusterSpec
+from ..textfile import printable
+from ..transport import bootstrap
+from ..transport.dialer import Dialer
+from ..transport.prompts import Prompter
+from ..transport.stream import Abort, Stream, Unfit, UnknownKey, Unreachable
+from .link import Link, Lost
+
+_T = TypeVar("_T")
+Listener = Callable[[Link, wire.Message, bytes], None]
+
+# How long a wait lasts before the user is told who is holding things up.
+_PATIENCE = 9.0
+# Output that may be on its way from all hosts together, and the bounds for one.
+_WINDOWS, _LEAST_WINDOW, _MOST_WINDOW = 32 << 20, 128 << 10, 2 << 20
+
+
+class HostsFailed(Exception):
+    """Hosts have problems that end the run before, or without, an attempt."""
+
+    def __init__(self, reason: Reason, problems: Sequence[Problem]) -> None:
+        self.outcome = Outcome(reason, 255, problems=tuple(problems))
+
+
+def fail_on(failures: Iterable[tuple[Host, Exception]]) -> None:
+    """Raise one HostsFailed for all of these, if there are any."""
+    failures = list(failures)
+    for _, error in failures:
+        if isinstance(error, InputError) or not isinstance(error, SshlaunchError):
+            raise error
+    reasons: dict[type[Exception], Reason] = {Unreachable: "unreachable", Lost: "lost", Unfit: "unfit"}
+    for kind, reason in reasons.items():
+        if any(isinstance(error, kind) for _, error in failures):
+            raise HostsFailed(reason, [Problem(host.label, str(error)) for host, error in failures])
+
+
+class Fleet:
+    def __init__(self, request: Request[ClusterSpec], emit: Emit, prompter: Prompter) -> None:
+        self.emit = emit
+        self.links: dict[Host, Link] = {}
+        # Gets every message that is not a reply, and {"type": "lost"} when a link fails.
+        self.listener: Listener | None = None
+        self._request = request
+        self._spec = request.spec
+        self._dialer = Dialer(request.spec, prompter, local=request.local)
+        self._window = max(_LEAST_WINDOW, min(_MOST_WINDOW, _WINDOWS // len(request.pool)))
+        self._retired: list[Link] = []
+        self._silent: set[Link] = set()
+        self._beats = asyncio.create_task(self._beat())
+
+    @property
+    def alive(self) -> list[Link]:
+        return [link for link in self.links.values() if link.alive]
+
+    @property
+    def failures(self) -> list[tuple[Host, Exception]]:
+        return [(host, link.failure) for host, link in self.links.items() if link.failure is not None]
+
+    def is_silent(self, link: Link) -> bool:
+        return link in self._silent
+
+    async def connect(self, hosts: Sequence[Host]) -> None:
+        """Try all of these at once. Those that could not be reached are in `failures` afterwards."""
+        self.emit(StateChanged("connect"))
+        try:
+            while hosts:
+                self._retired += [self.links[host] for host in hosts if host in self.links]
+                for host in hosts:
+                    self.links[host] = Link(
+                        host, functools.partial(self._dial, host), self._window, self._on_message
+                    )
+                await self.each("connecting", [self.links[host] for host in hosts], Link.settle)
+                hosts = await self._ask_about_keys()
+        finally:
+            if all(link.alive or link.failure for link in self.links.values()):
+                self._dialer.rest()
+
+    async def each(
+        self,
+        doing: str,
+        links: Sequence[Link],
+        action: Callable[[Link], Awaitable[_T]],
+        limit: float | None = None,
+    ) -> tuple[dict[Host, _T], list[tuple[Host, Exception]]]:
+        """Run `action` for all links at once, showing progress. Returns the results and the failures."""
+        waiting = dict.fromkeys(link.label for link in links)
+
+        def show() -> None:
+            done = f"{len(links) - len(waiting)}/{len(links)}"
+            rest = f", waiting for {fold(waiting)}" if 0 < len(waiting) <= 16 else ""
+            self.emit(Progress(f"{doing}: {done} hosts{rest}" if waiting else ""))
+
+        def name_the_slow() -> None:
+            if not self._dialer.prompter.busy:
+                self.emit(Notice("info", f"still {doing}: waiting for {fold(waiting)}"))
+
+        async def run(link: Link) -> _T:
+            try:
+                return await asyncio.wait_for(action(link), limit)
+            except asyncio.TimeoutError:
+                raise Unfit(
+                    f"no answer in {limit:g} s while {doing}. Is a file system stuck there?"
+                ) from None
+            finally:
+                del waiting[link.label]
+                show()
+
+        show()
+        reminder = asyncio.get_running_loop().call_later(_PATIENCE, name_the_slow)
+        try:
+            answers = await asyncio.gather(*map(run, links), return_exceptions=True)
+        finally:
+            reminder.cancel()
+        pairs = [(link.host, answer) for link, answer in zip(links, answers, strict=True)]
+        results = {host: answer for host, answer in pairs if not isinstance(answer, BaseException)}
+        return results, [(host, answer) for host, answer in pairs if isinstance(answer, Exception)]
+
+    async def all(
+        self,
+        doing: str,
+        links: Sequence[Link],
+        action: Callable[[Link], Awaitable[_T]],
+        limit: float | None = None,
+    ) -> dict[Host, _T]:
+        """As `each`, where one failure ends the run."""
+        results, failures = await self.each(doing, links, action, limit)
+        fail_on(failures)
+        return results
+
+    async def close(self) -> None:
+        self._beats.cancel()
+        self._dialer.prompter.close()
+        links = [*self.links.values(), *self._retired]
+        await asyncio.gather(*(link.close(0 if link in self._silent else 2) for link in links))
+        self._dialer.rest()
+
+    def _dial(self, host: Host, abort: Abort) -> tuple[Stream, bytes]:
+        """Runs on the link's thread."""
+
+        def note(level: str, text: str) -> None:
+            self.emit(Notice(level, f"{host.label}: {text}"))
+
+        spec, python = self._spec, self._request.python_on(host)
+        folder = self._request.folder_on(host)
+        startup = bootstrap.Startup(python or sys.executable, python is None, folder, spec.setup, spec.wrap)
+        settings = {"lost_timeout": spec.lost_timeout, "window": self._window}
+        stream = self._dialer.open_shell(host, abort, note)
+        try:
+            timeout = max(spec.lost_timeout, spec.connect_timeout)
+            return stream, bootstrap.start_agent(stream, startup, settings, timeout)
+        except BaseException:
+            abort.by(None)
+            stream.close()
+            raise
+
+    async def _ask_about_keys(self) -> list[Host]:
+        """One question for all unknown hosts. Returns those to dial again."""
+        approved = self._dialer.known.approved
+        unknown = {
+            host: error
+            for host, error in self.failures
+            if isinstance(error, UnknownKey) and error.fingerprint not in approved
+        }
+        if not unknown:
+            return []
+        keys = dict.fromkeys(f"  {printable(error.name)}  {error.fingerprint}" for error in unknown.values())
+        question = "\n".join(["These hosts are not in known_hosts:", *keys, "Trust them and add their keys?"])
+        if not await asyncio.to_thread(self._dialer.prompter.confirm, question):
+            return []
+        approved.update(error.fingerprint for error in unknown.values())
+        return list(unknown)
+
+    def _on_message(self, link: Link, message: wire.Message, body: bytes) -> None:
+        if self.listener is not None:
+            self.listener(link, message, body)
+        elif message["type"] == "leaving":
+            link.fail(Lost("its agent was told to end"))
+
+    async def _beat(self) -> None:
+        timeout = self._spec.lost_timeout
+        interval = wire.beat_interval(timeout)
+        while True:
+            await asyncio.sleep(interval)
+            links = self.alive
+            for link in links:
+                link.send({"type": "beat"})
+                # Counted in beats, so time that this process spent frozen is not held against the host.
+                link.silence += interval
+            silent = {link for link in links if link.silence > min(_PATIENCE, timeout / 2)}
+            new = [link.label for link in links if link in silent - self._silent]
+            back = [link.label for link in links if link in self._silent - silent]
+            self._silent = silent
+            if new:
+                text = f"{fold(new)}: silent; it counts as lost after {timeout:g} s (--lost-timeout)"
+                self.emit(Notice("warning", text))
+            if back:
+                self.emit(Notice("warning", f"{fold(back)}: answering again"))
+            for link in links:
+                if link.silence > timeout + interval / 2:
+                    link.fail(Lost(f"silent for {timeout:g} s (--lost-timeout)"))

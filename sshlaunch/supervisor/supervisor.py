@@ -1,0 +1,84 @@
+"""The thread that conducts a run, and the way in for the user's signals."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import signal
+from collections.abc import Awaitable, Callable
+
+from ..events import Emit, Outcome
+from ..plan.request import Request
+from ..spec import ClusterSpec
+from ..transport.prompts import Hush, Prompter
+from .attempt import Attempt
+from .fleet import Fleet, HostsFailed
+
+Work = Callable[["Supervisor"], Awaitable[Outcome]]
+
+
+class Supervisor:
+    """Runs `work`, which is a job, a command, a check or a copy, and closes every connection after it."""
+
+    fleet: Fleet
+
+    def __init__(
+        self, request: Request[ClusterSpec], run_id: str, log_dir: str, work: Work, emit: Emit, hush: Hush
+    ) -> None:
+        self.run_id = run_id
+        self.log_dir = log_dir
+        self.emit = emit
+        self.prompter = Prompter(hush)
+        self._request = request
+        self._work = work
+        self._loop = asyncio.new_event_loop()
+        self._task: asyncio.Future[Outcome] | None = None
+        self._attempt: Attempt | None = None
+        self._stopped_by: signal.Signals | None = None
+
+    def run(self) -> Outcome:
+        """Blocks until the run is over and the hosts are clean."""
+        try:
+            return self._loop.run_until_complete(self._conduct())
+        finally:
+            self._loop.run_until_complete(self._loop.shutdown_default_executor())
+            self._loop.close()
+
+    def deliver(self, number: signal.Signals) -> None:
+        """Safe from any thread and from a signal handler, at any time."""
+        with contextlib.suppress(RuntimeError):  # The run is over, and its loop closed.
+            self._loop.call_soon_threadsafe(self._on_signal, number)
+
+    async def watch(self, attempt: Attempt) -> Outcome:
+        """While an attempt runs, signals go to its ranks. At any other time they cancel the work."""
+        self._attempt = attempt
+        try:
+            return await attempt.run()
+        finally:
+            self._attempt = None
+
+    async def _conduct(self) -> Outcome:
+        self.fleet = Fleet(self._request, self.emit, self.prompter)
+        try:
+            if self._stopped_by is None:
+                self._task = asyncio.ensure_future(self._work(self))
+                return await self._task
+        except HostsFailed as failure:
+            return failure.outcome
+        except asyncio.CancelledError:
+            pass
+        finally:
+            await self.fleet.close()
+        assert self._stopped_by is not None
+        return Outcome("stopped", 128 + self._stopped_by, cause=self._stopped_by.name)
+
+    def _on_signal(self, number: signal.Signals) -> None:
+        if number in (signal.SIGUSR1, signal.SIGUSR2):
+            if self._attempt is not None:
+                self._attempt.relay(number)
+            return
+        self._stopped_by = self._stopped_by or number
+        if self._attempt is not None:
+            self._attempt.interrupt(number)
+        elif self._task is not None:
+            self._task.cancel()

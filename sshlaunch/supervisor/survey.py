@@ -1,0 +1,55 @@
+"""The check state: asking every host about itself before anything starts."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Mapping
+
+from ..events import Notice, StateChanged
+from ..hosts import Host, fold
+from ..plan import checks
+from ..plan.environment import chosen_environment
+from ..plan.facts import Facts, Inspection
+from ..plan.request import Request
+from ..spec import GroupSpec
+from ..transport.stream import Unfit
+from .fleet import Fleet
+from .link import Link
+
+_LIMIT = 90.0
+
+
+async def survey(
+    fleet: Fleet, request: Request[GroupSpec], program: str | None, *, needs_torch: bool
+) -> tuple[dict[Host, Facts], list[tuple[Host, Exception]]]:
+    """The facts of the hosts that answered, and every problem of every host, the unreachable included."""
+    spec = request.spec
+    kind = "module" if spec.module else "program" if spec.no_python else "script"
+
+    async def inspect(link: Link) -> Facts:
+        env = chosen_environment(request.layers, link.host, link.login)
+        folder = request.folder_on(link.host)
+        found = await link.request("probe.inspect", folder=folder, env=env, kind=kind, program=program)
+        return Facts(link.login, Inspection(**found), env)
+
+    fleet.emit(StateChanged("check"))
+    failures = fleet.failures
+    facts, unanswered = await fleet.each("checking", fleet.alive, inspect, _LIMIT)
+    failures += unanswered
+    for host, found in facts.items():
+        texts = checks.problems(host, found, program, kind, spec.interface, needs_torch=needs_torch)
+        failures += [(host, Unfit(text)) for text in texts]
+    _show_interpreters(fleet, request, facts)
+    for text in checks.differences(facts, program):
+        fleet.emit(Notice("warning", text))
+    return facts, failures
+
+
+def _show_interpreters(fleet: Fleet, request: Request[GroupSpec], facts: Mapping[Host, Facts]) -> None:
+    groups: dict[tuple[str, str], list[str]] = {}
+    for host, found in facts.items():
+        expected = found.login.python in (sys.executable, host.python or request.spec.python)
+        text = f"using {found.login.python} in {found.inspection.folder}"
+        groups.setdefault(("verbose" if expected else "info", text), []).append(host.label)
+    for (level, text), labels in groups.items():
+        fleet.emit(Notice(level, f"{fold(labels)}: {text}"))

@@ -1,0 +1,40 @@
+"""Finding Python's traceback in the last of a rank's standard error."""
+
+from __future__ import annotations
+
+import re
+
+# torch puts this before each line of an uncaught exception once the process group is up.
+_RANK_PREFIX = re.compile(r"^\[rank\d+\]: ?", re.MULTILINE)
+_START = "Traceback (most recent call last):"
+_JOINTS = ("During handling of the above exception", "The above exception was the direct cause")
+_ASIDES = ("Exception ignored", "Original " + _START)
+
+
+def clean_lines(text: str) -> list[str]:
+    """As a terminal would show them: without colours, and of a progress bar only its last state."""
+    text = re.sub(r"\x1b\[[0-9;?]*[A-Za-z]", "", text).replace("\r\n", "\n")
+    return [_RANK_PREFIX.sub("", line.rstrip("\r").rpartition("\r")[2]) for line in text.split("\n")]
+
+
+def last_traceback(text: str) -> list[str]:
+    """The lines from the start of the last chain of exceptions to the end, or none."""
+    lines = clean_lines(text)
+    for index in reversed(range(len(lines))):
+        if lines[index].endswith(_START) and not lines[index].endswith(_ASIDES):
+            before = next((line for line in reversed(lines[max(0, index - 2) : index]) if line), "")
+            if not before.startswith(_JOINTS + _ASIDES):
+                return [_START, *lines[index + 1 :]]
+    # A chain whose start is no longer in the tail.
+    return lines if any(line.startswith(_JOINTS) for line in lines) else []
+
+
+def root_error(traceback: list[str]) -> str:
+    """The message of the chain's first exception."""
+    message: list[str] = []
+    for line in traceback[1:]:
+        if line.startswith(_JOINTS) or len(message) == 6 or (message and line.startswith("[")):
+            break
+        if message or (line and not line[0].isspace()):
+            message.append(line)
+    return "\n".join(message).strip()
