@@ -3,15 +3,19 @@ PYTEST_ARGS ?= -n 3
 
 BIN := .venv/bin
 INSTALLED := .venv/.installed
+INTEGRATION_INSTALLED := .venv/.installed-integration
 
-.PHONY: demo test lint
+.PHONY: demo test integration lint
 .DELETE_ON_ERROR:
 
 demo: $(INSTALLED)
 	@$(BIN)/python examples/demo.py
 
 test: $(INSTALLED)
-	$(BIN)/python -m pytest $(PYTEST_ARGS)
+	$(BIN)/python -m pytest -m 'not integration' $(PYTEST_ARGS)
+
+integration: $(INTEGRATION_INSTALLED)
+	$(BIN)/python -m pytest -m integration $(PYTEST_ARGS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
@@ -21,6 +25,10 @@ lint: $(INSTALLED)
 
 $(INSTALLED): setup.cfg constraints.txt | $(BIN)/pip
 	$(BIN)/python -m pip install -c constraints.txt -e '.[dev]'
+	@touch $@
+
+$(INTEGRATION_INSTALLED): $(INSTALLED)
+	$(BIN)/python -m pip install -c constraints.txt -e '.[integration]'
 	@touch $@
 
 # Debian and Ubuntu ship Python without ensurepip. There the system's pip, if any, supplies the venv's.

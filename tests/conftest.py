@@ -9,6 +9,7 @@ from support.command import Launcher
 from support.leaks import LeakCheck
 from support.network import Network, namespace_problem
 from support.scratch import scratch_in
+from support.slurm import Slurm
 from support.sshd import Cluster, openssh_problem
 
 from sshlaunch.testing._keeper import become_subreaper
@@ -108,6 +109,14 @@ def network(tmp_path_factory, leaks):
     require(not namespace_problem(), f"needs namespaces: {namespace_problem()}")
     require(not openssh_problem(), f"needs OpenSSH's server: {openssh_problem()}")
     return leaks.own(Network(tmp_path_factory.mktemp("n")))
+
+
+@pytest.fixture
+def slurm(network, tmp_path_factory, leaks):
+    """A Slurm with two idle nodes on `network`. Mark its tests `integration`."""
+    for program in ("slurmctld", "slurmd", "srun"):
+        require_program(program)
+    return leaks.own(Slurm(network, tmp_path_factory.mktemp("slurm")))
 
 
 @pytest.fixture

@@ -65,11 +65,15 @@ def _identity_script(folder, hostname, private_dirs=()):
 class NetworkHost(Host):
     """A Host that also has `hostname` and `interface`, and a network that can fail."""
 
+    @property
+    def prefix(self):
+        """What a command must start with in order to run there without SSH."""
+        return ["nsenter", f"--target={self._keeper_pid}", "--net", "--uts", "--mount", "--pid", "--"]
+
     def run(self, argv, **options):
         """Run a command there without SSH. Returns a CompletedProcess with text; checks by default."""
-        enter = ["nsenter", f"--target={self._keeper_pid}", "--net", "--uts", "--mount", "--pid", "--"]
         options = {"capture_output": True, "text": True, "check": True, "timeout": 60} | options
-        return subprocess.run([*enter, *map(str, argv)], **options)
+        return subprocess.run([*self.prefix, *map(str, argv)], **options)
 
     def path(self, path):
         """Where the test finds what the host has at an absolute path, in its private folders too."""
