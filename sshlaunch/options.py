@@ -37,12 +37,23 @@ def option(default: _T, group: str, check: Check, usage: str, text: str, *, repe
     return dataclasses.field(default=default, metadata={"option": declared})
 
 
-def declared(cls: Any) -> dict[str, Option]:
-    return {field.name: field.metadata["option"] for field in dataclasses.fields(cls) if field.metadata}
+def alias(name: str) -> Any:
+    """A field that is another keyword for the option `name`."""
+    return dataclasses.field(default=None, metadata={"alias": name})
+
+
+def declared(cls: Any, kind: str = "option") -> dict[str, Any]:
+    return {field.name: field.metadata[kind] for field in dataclasses.fields(cls) if kind in field.metadata}
 
 
 def check_all(spec: Any) -> None:
     """Replace each value by its checked form. None stands for the default."""
+    for other, name in declared(spec, "alias").items():
+        if getattr(spec, other) is not None:
+            if getattr(spec, name) not in (None, getattr(spec, other)):
+                raise InputError(f"{other} is another name for {name}, and their values differ. Give only one")
+            object.__setattr__(spec, name, getattr(spec, other))
+            object.__setattr__(spec, other, None)
     for name, entry in declared(spec).items():
         value, default = getattr(spec, name), getattr(type(spec), name)
         try:

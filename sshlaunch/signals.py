@@ -5,27 +5,19 @@ from __future__ import annotations
 import contextlib
 import signal
 import threading
-import time
 from collections.abc import Callable, Iterator
 
 STOPPING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _OTHERS = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGTSTP)
-# `timeout` and `uv run` pass on a signal that the process has just had from the terminal too.
-_ECHO = 0.01
 
 
 @contextlib.contextmanager
 def forwarded(deliver: Callable[[signal.Signals], None]) -> Iterator[list[signal.Signals]]:
     """Yields a list that collects the stopping signals. Off the main thread, Python allows no handlers."""
     received: list[signal.Signals] = []
-    last: dict[int, float] = {}
 
     def handle(number: int, _: object) -> None:
-        now = time.monotonic()
         if number in STOPPING:
-            if now - last.get(number, -_ECHO) < _ECHO:
-                return
-            last[number] = now
             received.append(signal.Signals(number))
         deliver(signal.Signals(number))
 

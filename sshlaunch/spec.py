@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 
 from .errors import InputError
-from .options import check_all, choice, integer, option, seconds, switch, text, word
+from .options import alias, check_all, choice, integer, option, seconds, switch, text, word
 
 File = str | os.PathLike[str]
 
@@ -31,6 +31,7 @@ class ClusterSpec:
     exclude: str | None = option(None, HOSTS, text, "-e -x --exclude FILTER", "leave these out")
     num_nodes: int | None = option(None, HOSTS, integer(1, 10**6), "--num-nodes --nnodes N",
         "use the first N hosts")
+    nnodes: int | None = alias("num_nodes")
 
     env: Mapping[str, object] | Sequence[str] = option((), SETUP, word, "--env NAME[=VALUE]",
         "set a variable, or forward yours; a bare name may be a glob", repeat=True)
@@ -80,6 +81,8 @@ class GroupSpec(ClusterSpec):
 
     nproc_per_node: int | None = option(None, HOSTS, integer(1, 1024),
         "--nproc-per-node --gpus-per-node --num-gpus N", "ranks on each host (default: its slots, else its GPUs)")
+    gpus_per_node: int | None = alias("nproc_per_node")
+    num_gpus: int | None = alias("nproc_per_node")
 
     module: bool = option(False, PROGRAM, switch, "-m --module", "SCRIPT is a module, as for python -m")
     no_python: bool = option(False, PROGRAM, switch, "--no-python", "SCRIPT is a program of any kind")

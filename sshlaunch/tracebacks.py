@@ -8,7 +8,7 @@ import re
 _RANK_PREFIX = re.compile(r"^\[rank\d+\]: ?", re.MULTILINE)
 _START = "Traceback (most recent call last):"
 _JOINTS = ("During handling of the above exception", "The above exception was the direct cause")
-_ASIDES = ("Exception ignored", "Original " + _START)
+_ASIDE = "Exception ignored"
 
 
 def clean_lines(text: str) -> list[str]:
@@ -21,19 +21,21 @@ def last_traceback(text: str) -> list[str]:
     """The lines from the start of the last chain of exceptions to the end, or none."""
     lines = clean_lines(text)
     for index in reversed(range(len(lines))):
-        if lines[index].endswith(_START) and not lines[index].endswith(_ASIDES):
+        if lines[index].endswith(_START) and not lines[index].endswith("Original " + _START):
             before = next((line for line in reversed(lines[max(0, index - 2) : index]) if line), "")
-            if not before.startswith(_JOINTS + _ASIDES):
+            if not before.startswith((*_JOINTS, _ASIDE)):
                 return [_START, *lines[index + 1 :]]
-    # A chain whose start is no longer in the tail.
-    return lines if any(line.startswith(_JOINTS) for line in lines) else []
+    # One so long that its start is no longer in the tail.
+    first = next((index for index, line in enumerate(lines[:5]) if line.startswith('  File "')), None)
+    cut = first is not None and len(lines) > 100
+    return [_START, "  ...", *lines[first:]] if cut else []
 
 
 def root_error(traceback: list[str]) -> str:
     """The message of the chain's first exception."""
     message: list[str] = []
     for line in traceback[1:]:
-        if line.startswith(_JOINTS) or len(message) == 6 or (message and line.startswith("[")):
+        if line.startswith(_JOINTS) or len(message) == 6 or (message and line.startswith(("[", _ASIDE))):
             break
         if message or (line and not line[0].isspace()):
             message.append(line)

@@ -122,7 +122,8 @@ def _refuse_unknown(parser: argparse.ArgumentParser, flag: str) -> NoReturn:
 
     from ..textfile import printable
 
-    close = difflib.get_close_matches(flag, parser._option_string_actions, 1, 0.7)
+    known = parser._option_string_actions
+    close = [name for name in known if name.startswith(flag)] or difflib.get_close_matches(flag, known, 1, 0.7)
     cure = f"Did you mean {close[0]}?" if close else f"See `{parser.prog} --help`."
     raise InputError(
         f"there is no option {printable(flag[:80])}. {cure} The script's own options go after its name"

@@ -29,8 +29,7 @@ class _Source:
     screen: Screen
     prefix: bytes
     lines: Lines = field(default_factory=Lines)
-    # Whether data has come since the last tick.
-    fresh: bool = False
+    last_data: float = 0.0
     shown: bytes = b""
     waiting_since: float | None = None
 
@@ -140,8 +139,11 @@ class Console:
             name = event.host if self._by_host else f"{event.host}:{event.rank}"
             self._sources[key] = _Source(screen, screen.styled(f"[{name}]", self._colours[event.host]) + b" ")
         source = self._sources[key]
+        other = self._sources.get((event.rank, "err" if event.stream == "out" else "out"))
+        if other is not None:
+            other.screen.write(other.prefix, other.lines.settle())
         lines = source.lines.feed(event.data)
-        source.fresh = True
+        source.last_data = time.monotonic()
         if lines:
             source.waiting_since = None
         source.screen.write(source.prefix, lines, event.taken)
@@ -150,9 +152,9 @@ class Console:
     def _show_unfinished(self, key: tuple[int, str], now: float) -> None:
         source = self._sources[key]
         screen, lines = source.screen, source.lines
-        if not source.fresh:
+        quiet = now - source.last_data > (2.0 if lines.has_inner_bars else 0.2)
+        if quiet:
             screen.write(source.prefix, lines.settle())
-        fresh, source.fresh = source.fresh, False
         text = lines.unfinished
         if screen.is_live:
             screen.set_live(key, source.prefix, text)
@@ -162,7 +164,7 @@ class Console:
                 return
             source.waiting_since, source.shown = None, text if lines.is_bar else b""
             screen.write(source.prefix, text + b"\n" if lines.is_bar else lines.flush())
-        if not fresh:
+        if quiet:
             self._unfinished.discard(key)
 
     def _flush(self, keys: list[tuple[int, str]]) -> None:

@@ -50,7 +50,7 @@ FAILURES = (
         "the GPU is full. Lower the batch size, or see who else is using it with `sshlaunch check`",
     ),
     Hint(
-        r"No module named '?(?P<module>[\w.]+)",
+        r"No module named '?(?P<module>[\w.]+)(?![\s\S]*Error)",
         "{python} has no module {module}. Install it there, or choose another interpreter with --python or --setup",
     ),
     Hint(

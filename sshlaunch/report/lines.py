@@ -18,6 +18,7 @@ class Lines:
 
     def __init__(self) -> None:
         self._pending = b""
+        self.has_inner_bars = False
 
     @property
     def unfinished(self) -> bytes:
@@ -32,7 +33,9 @@ class Lines:
         text = self._pending + data
         end = len(text)
         if b"\r" in text:
-            text = _INNER_BAR.sub(rb"\1", text) if _UP in text else text
+            if _UP in text:
+                self.has_inner_bars = True
+                text = _INNER_BAR.sub(rb"\1", text)
             # A newline after a bar may be its end or the way to an inner one. What comes next tells.
             undecided = _MAYBE_INNER_BAR.search(text, max(0, len(text) - 2048))
             end = undecided.start() if undecided else len(text)

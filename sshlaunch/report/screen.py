@@ -9,7 +9,8 @@ from collections.abc import Callable, Hashable
 from .outlet import Outlet
 
 _RESET = b"\x1b[0m"
-_ERASE = b"\r\x1b[J"
+# From the second column: erasing down from the top left corner makes tmux save the screen to its history.
+_ERASE = b"\r\x1b[K\x1b[C\x1b[J\r"
 _MOST_LIVE = 8
 # Everything that moves the cursor or changes the terminal. Colours are left alone.
 _CONTROL = re.compile(

@@ -90,7 +90,7 @@ class Attempt:
                 timer.cancel()
         if self._leftovers and self._verdict is None:
             names = sorted({name for names in self._leftovers.values() for name in names})
-            text = f"ended what the job left running on {fold(self._leftovers)}: {', '.join(names[:8])}"
+            text = f"ended what the job left running on {fold(link.label for link in self._nodes if link.label in self._leftovers)}: {', '.join(names[:8])}"
             self._emit(Notice("info", text))
         outcome = self._outcome()
         self._emit(AttemptEnded(outcome))

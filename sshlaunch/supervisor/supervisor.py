@@ -14,6 +14,9 @@ from ..transport.prompts import Hush, Prompter
 from .attempt import Attempt
 from .fleet import Fleet, HostsFailed
 
+# `timeout` signals both its child and the child's group. Within this time, that counts as one signal.
+_ECHO = 0.02
+
 Work = Callable[["Supervisor"], Awaitable[Outcome]]
 
 
@@ -34,6 +37,7 @@ class Supervisor:
         self._loop = asyncio.new_event_loop()
         self._task: asyncio.Future[Outcome] | None = None
         self._attempt: Attempt | None = None
+        self._pending: set[signal.Signals] = set()
         self._stopped_by: signal.Signals | None = None
 
     def run(self) -> Outcome:
@@ -47,7 +51,7 @@ class Supervisor:
     def deliver(self, number: signal.Signals) -> None:
         """Safe from any thread and from a signal handler, at any time."""
         with contextlib.suppress(RuntimeError):  # The run is over, and its loop closed.
-            self._loop.call_soon_threadsafe(self._on_signal, number)
+            self._loop.call_soon_threadsafe(self._await_echo, number)
 
     async def watch(self, attempt: Attempt) -> Outcome:
         """While an attempt runs, signals go to its ranks. At any other time they cancel the work."""
@@ -60,9 +64,8 @@ class Supervisor:
     async def _conduct(self) -> Outcome:
         self.fleet = Fleet(self._request, self.emit, self.prompter)
         try:
-            if self._stopped_by is None:
-                self._task = asyncio.ensure_future(self._work(self))
-                return await self._task
+            self._task = asyncio.ensure_future(self._work(self))
+            return await self._task
         except HostsFailed as failure:
             return failure.outcome
         except asyncio.CancelledError:
@@ -72,7 +75,13 @@ class Supervisor:
         assert self._stopped_by is not None
         return Outcome("stopped", 128 + self._stopped_by, cause=self._stopped_by.name)
 
+    def _await_echo(self, number: signal.Signals) -> None:
+        if number not in self._pending:
+            self._pending.add(number)
+            self._loop.call_later(_ECHO, self._on_signal, number)
+
     def _on_signal(self, number: signal.Signals) -> None:
+        self._pending.remove(number)
         if number in (signal.SIGUSR1, signal.SIGUSR2):
             if self._attempt is not None:
                 self._attempt.relay(number)

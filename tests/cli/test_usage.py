@@ -1,0 +1,164 @@
+"""The command line's grammar, its help, and its answers to bad input."""
+
+import json
+import re
+import shlex
+import sys
+
+import pytest
+from support.scripts import DIRECT
+
+import sshlaunch
+from sshlaunch.cli import main, parser
+
+
+@pytest.fixture
+def cli(capsys, tmp_path, monkeypatch, script):
+    """The command, in this process."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    script("open('started', 'w')")
+    script("zeta slots=2\nalpha slots=1", "hostfile")
+
+    def call(*words):
+        return main(words), *capsys.readouterr()
+
+    return call
+
+
+@pytest.mark.parametrize(
+    ("words", "command", "values", "rest"),
+    [
+        (
+            ["-Hfile", "-qv", "t.py", "-q"],
+            "run",
+            {"hostfile": "file", "quiet": True, "verbose": True},
+            ["t.py", "-q"],
+        ),
+        (
+            ["--num_nodes=2", "--num_gpus", "1", "t.py"],
+            "run",
+            {"num_nodes": "2", "nproc_per_node": "1"},
+            ["t.py"],
+        ),
+        (["run", "run", "--", "x"], "run", {}, ["run", "--", "x"]),
+        (["-q", "check"], "run", {"quiet": True}, ["check"]),
+        (["--", "-odd.py"], "run", {}, ["-odd.py"]),
+        (
+            ["--env", "A_B=--x_y", "-o", "K=V", "t.py"],
+            "run",
+            {"env": ["A_B=--x_y"], "ssh_option": ["K=V"]},
+            ["t.py"],
+        ),
+    ],
+)
+def test_words_are_split_at_the_script(words, command, values, rest):
+    assert parser.parse(words) == (command, values, rest)
+
+
+def test_help_is_grouped_and_ends_with_examples_that_parse(launch):
+    text = launch.run("--help").out
+    titles = re.findall(r"^([a-z -]+):$", text, re.MULTILINE)
+    groups = ["hosts", "program", "network", "remote set-up", "ssh", "supervision", "output", "examples"]
+    assert titles[-8:] == groups
+    assert text.strip().splitlines()[-1].startswith("  sshlaunch ")
+    assert launch.run("--version").out == f"sshlaunch {sshlaunch.__version__}\n"
+
+
+@pytest.mark.parametrize("name", parser.COMMANDS)
+def test_every_example_in_help_parses(name):
+    examples = [shlex.split(line, comments=True) for line in parser.COMMANDS[name].examples.splitlines()[1:]]
+    ours = [words[1:] for words in examples if words[:1] == ["sshlaunch"]]
+    assert ours and all(parser.parse(words)[0] in parser.COMMANDS for words in ours)
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["-H", "hostfile"], "no script was given"),
+        (["--hostf", "hostfile", "train.py"], "no option --hostf. Did you mean --hostfile?"),
+        (["--epochs", "3", "train.py"], "go after its name"),
+        (["-H"], "-H needs a value"),
+        (["-H", "", "train.py"], "--hostfile: expected a value"),
+        (["-H", "missing", "train.py"], "missing"),
+        (["-H", "bad", "train.py"], "bad, line 2"),
+        (["-H", "hostfile", "-w", "a", "train.py"], "both name the hosts"),
+        (["-w", "n[1-999999999]", "train.py"], "65,536"),
+        (["-H", "hostfile", "--num-nodes", "3", "train.py"], "3"),
+        (["-H", "hostfile", "-x", "NCCL_DEBUG=INFO", "train.py"], "--env"),
+        (["--grace", "soon", "train.py"], "--grace: expected a number of seconds"),
+        (["--grace", "nan", "train.py"], "--grace: expected"),
+        (["--master-port", "70000", "train.py"], "from 1 to 65535"),
+        (["--launcher", "mpi", "train.py"], "one of torchrun, direct"),
+        (["--env", "NOT_SET_ANYWHERE", "train.py"], "not set here"),
+        (["--env", "A B=hunter2", "train.py"], "expected NAME=VALUE"),
+        (["--hparams", "bad.json", "train.py"], "bad.json, line 2"),
+        (["--hparams-style", "file", "train.py"], "--hparams FILE"),
+        (["--show-ranks", "x", "train.py"], "--show-ranks"),
+        (["-m", "--no-python", "train"], "cannot go with"),
+        (["--log-dir", "train.py/logs", "train.py"], "--log-dir"),
+        (["trian.py"], "'trian.py' is not in"),
+    ],
+)
+def test_bad_input_is_one_message_and_starts_nothing(cli, script, tmp_path, scratch, words, message):
+    script("a slots=1\nb slot=8", "bad")
+    script('{"a": 1,\n "a": 2}', "bad.json")
+    status, out, err = cli(*words)
+    assert (status, out) == (2, "")
+    assert message in err and err.count("sshlaunch: ") == 1 and "hunter2" not in err
+    assert not (tmp_path / "started").exists() and not list(scratch.state.rglob("run.json"))
+
+
+def test_a_dry_run_prints_the_plan_without_connecting(cli, script, scratch):
+    script('{"lr": 0.1}', "h.json")
+    options = ["-H", "hostfile", "--hparams", "h.json", "--nccl-info", "--env", "DB=hunter2", "--dry-run"]
+    status, out, _ = cli(*options, "--json", "train.py", "--n", "1")
+    plan = json.loads(out)
+    assert (status, plan["world_size"], plan["args"]) == (0, 3, ["--lr", "0.1", "--n", "1"])
+    assert [list(node) for node in plan["nodes"]] == [["host", "node_rank", "slots", "command", "env"]] * 2
+    assert [(node["host"], node["node_rank"], node["slots"]) for node in plan["nodes"]] == [
+        ("zeta", 0, 2),
+        ("alpha", 1, 1),
+    ]
+    alpha = plan["nodes"][1]
+    assert " ".join(alpha["command"]).startswith(
+        f"{sys.executable} -m torch.distributed.run --nnodes 2 --node-rank 1"
+    )
+    assert [alpha["env"][name] for name in ("NCCL_DEBUG", "MASTER_ADDR", "MASTER_PORT", "DB")] == [
+        "info",
+        None,
+        None,
+        "<hidden>",
+    ]
+    status, text, _ = cli(*options, "train.py")
+    assert status == 0 and "-u train.py --lr 0.1" in text and "alpha: node rank 1, slots: 1" in text
+    assert "hunter2" not in out + text and not list(scratch.state.rglob("run.json"))
+
+
+def test_a_dry_run_has_null_for_what_only_a_host_can_tell(cli):
+    plan = json.loads(
+        cli("-w", "a,b:2", "--master-addr", "head", "--dry-run", "--json", *DIRECT, "train.py")[1]
+    )
+    assert (plan["world_size"], [node["slots"] for node in plan["nodes"]]) == (None, [None, 2])
+    env = plan["nodes"][1]["env"]
+    assert (env["WORLD_SIZE"], env["LOCAL_WORLD_SIZE"], env["MASTER_ADDR"]) == (None, "2", "head")
+
+
+def test_json_prints_the_result_last(launch, script):
+    run = launch.run(*DIRECT, "--json", script("print('hi'); raise SystemExit(3)"))
+    result = json.loads(run.out.splitlines()[-1])
+    assert (run.returncode, result["returncode"], result["reason"], result["culprit"]["rank"]) == (
+        3,
+        3,
+        "failed",
+        0,
+    )
+
+
+def test_the_launching_side_imports_no_torch_and_a_local_run_no_fabric(launch, script):
+    code = (
+        "import sys; from sshlaunch.cli import main; main(); print(*{m.split('.')[0] for m in sys.modules})"
+    )
+    run = launch.run(*DIRECT, script("pass"), program=[sys.executable, "-c", code])
+    loaded = set(run.out.split())
+    assert "sshlaunch" in loaded and not loaded & {"torch", "fabric", "paramiko", "rich"}

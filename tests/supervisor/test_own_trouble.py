@@ -1,0 +1,131 @@
+"""A healthy job never dies of the launcher's own trouble."""
+
+import glob
+import hashlib
+import os
+import signal
+import subprocess
+
+import pytest
+from support import require, require_program, require_root, wait_for
+from support.scripts import DIRECT, FAMILY, ready, running
+
+# Notes each megabyte in a file, so that a test can see it stall.
+TALKER = """
+    import os, signal, sys
+    signal.signal(signal.SIGINT, lambda *_: (print("x" * 999 * 999), open("saved", "w"), os._exit(0)))
+    for megabyte in range(int(sys.argv[1])):
+        os.write(1, (b"%099d\\n" % megabyte) * 10_000)
+        open("progress", "a").write(".")
+"""
+
+
+def stalled(run, tmp_path, seconds):
+    """Wait until the job has made no progress during `seconds` of looking."""
+    wait_for((tmp_path / "progress").exists)
+    while True:
+        before = (tmp_path / "progress").stat().st_size
+        with pytest.raises(subprocess.TimeoutExpired):
+            run.process.wait(seconds)
+        if (tmp_path / "progress").stat().st_size == before:
+            return before
+
+
+def test_a_pager_that_stops_reading_only_slows_the_job(cluster, launch, script, tmp_path):
+    options = ["-w", "zeta:1", "--lost-timeout", 2, "--hang-timeout", 1]
+    run = launch(*DIRECT, *options, script(TALKER), 20, on=cluster, stdout=subprocess.PIPE)
+    assert stalled(run, tmp_path, 2.5) < 10
+    assert run.process.stdout.read().count(b"\n") == 200_000
+    assert run.wait().returncode == 0
+
+
+def test_ctrl_c_gets_past_a_stalled_pager_and_ranks_can_still_write(cluster, launch, script, tmp_path):
+    run = launch(
+        *DIRECT, "-w", "zeta:1", "--grace", 600, script(TALKER), 20, on=cluster, stdout=subprocess.PIPE
+    )
+    stalled(run, tmp_path, 0.3)
+    run.send(signal.SIGINT)
+    assert run.wait(30).returncode == 130 and (tmp_path / "saved").exists()
+    assert (run.folder / "attempt-0/rank-0.out").read_bytes().endswith(b"x" * 999 * 999 + b"\n")
+
+
+def test_a_closed_stdout_only_ends_console_output(cluster, launch, script):
+    run = launch(*DIRECT, "-w", "zeta:1", script(TALKER), 10, on=cluster, stdout=subprocess.PIPE)
+    assert run.process.stdout.readline().startswith(b"[zeta:0] 000")
+    run.process.stdout.close()
+    assert run.wait().returncode == 0 and "Error" not in run.err
+    assert (run.folder / "attempt-0/rank-0.out").stat().st_size == 10_000_000
+
+
+def test_the_command_runs_with_no_standard_streams_at_all(launch, script):
+    run = launch.run(*DIRECT, script("print('hi')"), prefix=["sh", "-c", 'exec "$@" <&- >&- 2>&-', "sh"])
+    assert run.returncode == 0 and (run.folder / "attempt-0/rank-0.out").read_text() == "hi\n"
+
+
+def test_a_full_log_disk_costs_one_warning(launch, script, tmp_path):
+    require_root()
+    (tmp_path / "small").mkdir()
+    shell = 'mount -t tmpfs -o size=1m tmpfs small && "$@" && cp small/*/run.json .'
+    prefix = [require_program("unshare"), "--mount", "sh", "-c", shell, "sh"]
+    run = launch.run(*DIRECT, "--log-dir", "small", "--nproc-per-node", 2, script(TALKER), 3, prefix=prefix)
+    assert run.returncode == 0 and run.out.count("\n") == 60_000
+    assert run.err.count("warning") == 1 and "No space left on device" in run.err
+    assert '"reason": "succeeded"' in (tmp_path / "run.json").read_text()
+
+
+def test_a_stepped_clock_changes_nothing(make_cluster, launch, script, tmp_path):
+    libraries = glob.glob("/usr/lib/*/faketime/libfaketimeMT.so.1")
+    require(libraries, "needs libfaketime")
+    offset = tmp_path / "offset"
+    offset.write_text("+0")
+    env = {
+        "LD_PRELOAD": libraries[0],
+        "FAKETIME_TIMESTAMP_FILE": offset,
+        "FAKETIME_NO_CACHE": 1,
+        "FAKETIME_DONT_FAKE_MONOTONIC": 1,
+        "FAKETIME_FORCE_MONOTONIC_FIX": 0,
+    }
+    path = script("""
+        import os, select, time
+        began = time.time()
+        while not os.path.exists("finish"):
+            print("days", round((time.time() - began) / 86400))
+            select.select([], [], [], 0.05)
+    """)
+    run = launch(
+        *DIRECT, "--lost-timeout", 5, "--hang-timeout", 5, path, on=make_cluster(1, env=env), env=env
+    )
+    for days in (0, 400, -400):
+        (tmp_path / "next").write_text(f"{days:+}d")
+        os.replace(tmp_path / "next", offset)
+        run.wait_for(f"days {days}\n", 22)
+    (tmp_path / "finish").touch()
+    assert run.wait().returncode == 0 and "warning" not in run.err
+    assert run.record["ended"] < run.record["started"]
+
+
+def test_a_supervisor_that_was_frozen_for_a_while_goes_on(cluster, launch, script, tmp_path):
+    run = launch(*DIRECT, script(FAMILY), on=cluster)
+    ready(run, 3)
+    run.send(signal.SIGSTOP)
+    (tmp_path / "finish").touch()
+    wait_for(lambda: not running(cluster, "train.py"))
+    run.send(signal.SIGCONT)
+    assert run.wait().returncode == 0
+
+
+def test_output_is_whole_across_many_rekeys(make_cluster, launch, script):
+    hosts = make_cluster(1, sshd_options=["RekeyLimit 2M", "ClientAliveInterval 1", "LogLevel DEBUG1"])
+    run = launch.run(*DIRECT, "--lost-timeout", 20, script(TALKER), 100, on=hosts, stdout=subprocess.DEVNULL)
+    assert run.returncode == 0
+    expected = hashlib.sha1(b"".join((b"%099d\n" % megabyte) * 10_000 for megabyte in range(100)))
+    assert hashlib.sha1((run.folder / "attempt-0/rank-0.out").read_bytes()).digest() == expected.digest()
+    assert hosts["node1"].log.read_text().count("SSH2_MSG_NEWKEYS received") > 20
+
+
+def test_many_ranks_need_few_open_files(cluster, launch):
+    limited = ["sh", "-c", 'ulimit -Sn 100 && exec "$@"', "sh"]
+    options = ["-w", "zeta:80", "--no-python", "sh", "-c", "echo out; echo err >&2"]
+    run = launch.run(*DIRECT, *options, on=cluster, prefix=limited)
+    assert run.returncode == 0 and "warning" not in run.err
+    assert [path.read_text() for path in run.folder.glob("attempt-0/*.out")] == ["out\n"] * 80

@@ -1,0 +1,235 @@
+"""Signals, the grace period, and ranks that do not want to go."""
+
+import os
+import re
+import signal
+import socket
+import sys
+
+import pytest
+from support import alive, require_program, require_root, wait_for
+from support.scripts import DIRECT, FAMILY, lines_of, ready, running
+
+# Says which signals it gets, and stays until a file named finish appears.
+LISTENER = """
+    import os, signal, time
+    for name in ("INT", "TERM", "HUP", "USR1", "USR2"):
+        signal.signal(getattr(signal, "SIG" + name), lambda *_, name=name: os.write(1, b"got %s\\n" % name.encode()))
+    print("ready", os.getpid())
+    while not os.path.exists("finish"):
+        time.sleep(0.01)
+    print("saved")
+"""
+
+
+@pytest.mark.parametrize(
+    ("name", "launcher"), [("INT", "direct"), ("TERM", "direct"), ("HUP", "direct"), ("INT", "torchrun")]
+)
+def test_a_signal_reaches_each_rank_once_and_ranks_may_save(
+    cluster, launch, script, tmp_path, name, launcher
+):
+    number = getattr(signal, f"SIG{name}")
+    run = launch("--launcher", launcher, script(LISTENER), on=cluster)
+    ready(run, 3)
+    run.send(number)
+    run.wait_for(f"got {name}", 3)
+    (tmp_path / "finish").touch()
+    assert (run.wait().returncode, run.record["reason"]) == (128 + number, "stopped")
+    assert [lines_of(run, rank)[1:] for rank in range(3)] == [[f"got {name}", "saved"]] * 3
+
+
+def test_a_signal_that_timeout_sends_twice_counts_once(launch, script, tmp_path):
+    run = launch(*DIRECT, script(LISTENER), prefix=["timeout", "-s", "INT", "600"])
+    ready(run, 1)
+    run.send(signal.SIGINT)
+    run.wait_for("got INT")
+    (tmp_path / "finish").touch()
+    assert lines_of(run.wait(), 0)[1:] == ["got INT", "saved"]
+
+
+def test_the_terminals_ctrl_c_reaches_local_ranks_once(launch, script, tmp_path):
+    run = launch.terminal(*DIRECT, "--nproc-per-node", 2, script(LISTENER))
+    run.wait_for("ready", 2)
+    run.type("\x03")
+    run.wait_for("got INT", 2)
+    (tmp_path / "finish").touch()
+    assert run.wait().returncode == 130
+    assert (run.folder / "attempt-0/rank-1.out").read_text().split("\n")[1:] == ["got INT", "saved", ""]
+
+
+def test_closing_the_terminal_stops_the_job(cluster, launch, script):
+    run = launch.terminal(*DIRECT, script(FAMILY), on=cluster)
+    run.wait_for("ready", 3)
+    run.hang_up()
+    assert (run.wait().returncode, run.record["reason"]) == (129, "stopped")
+    assert running(cluster) == []
+
+
+def test_user_signals_are_relayed_and_nohup_and_ctrl_z_stop_nothing(cluster, launch, script, tmp_path):
+    run = launch(*DIRECT, script(LISTENER), on=cluster, prefix=["nohup"])
+    ready(run, 3)
+    run.send(signal.SIGHUP)
+    run.send(signal.SIGTSTP)
+    run.wait_for("Ctrl-Z is declined")
+    for name in ("USR1", "USR2"):
+        run.send(getattr(signal, f"SIG{name}"))
+        run.wait_for(f"got {name}", 3)
+    (tmp_path / "finish").touch()
+    assert run.wait().returncode == 0
+    assert [lines_of(run, rank)[1:] for rank in range(3)] == [["got USR1", "got USR2", "saved"]] * 3
+
+
+def test_sigkill_follows_the_grace_and_is_announced(cluster, launch, script):
+    run = launch(*DIRECT, "--grace", 1, script(LISTENER), on=cluster)
+    ready(run, 3)
+    run.send(signal.SIGTERM)
+    assert run.wait(25).returncode == 143 and running(cluster) == []
+    assert "sending SIGKILL to ranks 0-2 after the grace of 1 s" in run.err
+    assert [rank["returncode"] for rank in run.record["attempts"][0]["ranks"]] == [-signal.SIGKILL] * 3
+
+
+def test_a_second_ctrl_c_kills_at_once(cluster, launch, script):
+    run = launch(*DIRECT, "--grace", 600, script(LISTENER), on=cluster)
+    ready(run, 3)
+    run.send(signal.SIGINT)
+    run.wait_for("got INT", 3)
+    run.send(signal.SIGINT)
+    assert run.wait(30).returncode == 130 and running(cluster) == []
+
+
+def test_the_grace_outlasts_torchruns_own_30_seconds(cluster, launch, script):
+    path = script("""
+        import os, signal, time
+        def save(*_):
+            time.sleep(32)
+            raise SystemExit(print("saved"))
+        signal.signal(signal.SIGTERM, save)
+        open("ready" + os.environ["RANK"], "w").close()
+        while os.environ["RANK"] == "1" or not os.path.exists("ready1"):
+            time.sleep(0.01)
+        raise SystemExit(7)
+    """)
+    run = launch.run("-w", "zeta:2", "--grace", 120, path, on=cluster)
+    assert (run.returncode, run.out) == (7, "[zeta:1] saved\n")
+
+
+@pytest.mark.parametrize("ending", ["signal", "success"])
+def test_daemons_that_ignore_signals_and_hold_stdout_do_not_get_the_grace(
+    cluster, launch, script, tmp_path, ending
+):
+    path = script("""
+        import os, signal, time
+        if os.fork() == 0:
+            os.setsid()
+            if os.fork():
+                os._exit(0)
+            for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+                signal.signal(number, signal.SIG_IGN)
+            os.environ.clear()
+            print("ready", os.getpid())
+            time.sleep(600)
+        while not os.path.exists("finish"):
+            time.sleep(0.01)
+    """)
+    run = launch(*DIRECT, "--grace", 600, path, on=cluster)
+    daemons = ready(run, 3).values()
+    run.send(signal.SIGTERM) if ending == "signal" else (tmp_path / "finish").touch()
+    assert run.wait(30).returncode == (143 if ending == "signal" else 0)
+    assert not any(map(alive, daemons))
+
+
+def test_the_program_inside_a_shell_script_gets_the_grace(launch, script, tmp_path):
+    script("""
+        import os, signal, time
+        signal.signal(signal.SIGTERM, lambda *_: (time.sleep(1.5), print("saved"), os._exit(0)))
+        print("ready", os.getpid())
+        time.sleep(600)
+    """)
+    run = launch(*DIRECT, "--no-python", "sh", "-c", "python train.py; echo never")
+    ready(run, 1)
+    run.send(signal.SIGTERM)
+    assert lines_of(run.wait(), 0)[1:] == ["saved"]
+
+
+def test_ctrl_c_while_connecting(cluster, launch, script):
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        hostfile = script(f"zeta slots=1\n127.0.0.1 port={silent.getsockname()[1]}", "hostfile")
+        run = launch(
+            *DIRECT, "-H", hostfile, "--connect-timeout", 600, script("open('started', 'w')"), on=cluster
+        )
+        with silent.accept()[0]:
+            wait_for(lambda: running(cluster))
+            run.send(signal.SIGINT)
+            assert (run.wait(20).returncode, run.record["attempts"]) == (130, [])
+
+
+@pytest.mark.parametrize("stage", ["setup", "check"])
+def test_ctrl_c_while_a_host_is_being_prepared(make_cluster, launch, script, tmp_path, stage):
+    script(f"#!/bin/sh\ntouch {tmp_path}/stuck\nexec sleep 600", "bin/nvidia-smi").chmod(0o755)
+    hosts = make_cluster(1, env={"PATH": f"{tmp_path}/bin:/usr/bin:/bin"})
+    options = ["--setup", f"{tmp_path}/bin/nvidia-smi"] if stage == "setup" else []
+    run = launch(*DIRECT, *options, script("open('started', 'w')"), on=hosts)
+    wait_for((tmp_path / "stuck").exists)
+    run.send(signal.SIGINT)
+    assert run.wait(20).returncode == 130 and not (tmp_path / "started").exists()
+    wait_for(lambda: hosts.processes() == [])
+
+
+def test_ctrl_c_during_the_rendezvous(cluster, launch, script, tmp_path):
+    run = launch(script("open('started', 'w')"), on=cluster)
+    torchruns = wait_for(lambda: running(cluster["alpha"], "torch.distributed.run"))
+    torchruns[0].suspend()
+    run.send(signal.SIGINT)
+    assert run.wait(20).returncode == 130 and running(cluster) == []
+    assert not (tmp_path / "started").exists()
+
+
+def test_a_process_that_cannot_be_killed_is_named(launch, script):
+    require_root()
+    path = script("""
+        import os, subprocess
+        print("ready", subprocess.Popen(["sleep", "600"], user=65534).pid)
+    """)
+    without_cap_kill = f"{require_program('setpriv')} --bounding-set -kill"
+    run = launch(*DIRECT, "--grace", 0, "--wrap", without_cap_kill, "--python", sys.executable, path)
+    pid = ready(run, 1)[0]
+    try:
+        assert run.wait(40).returncode == 0
+        assert f"localhost  pid {pid} (sleep) survived SIGKILL" in run.err
+    finally:
+        os.kill(pid, signal.SIGKILL)
+
+
+def test_two_runs_get_different_ports_and_leave_each_other_alone(cluster, launch, script, tmp_path):
+    path = script(FAMILY.replace("import os,", "import os; print('port', os.environ['MASTER_PORT']); import"))
+    runs = [launch(*DIRECT, path, on=cluster) for _ in range(2)]
+    pids = [ready(run, 3) for run in runs]
+    assert len({port for run in runs for port in run.wait_for(re.compile(r"port (\d+)"), 3)}) == 2
+    runs[0].send(signal.SIGINT)
+    assert runs[0].wait().returncode == 130
+    assert not any(map(alive, pids[0].values())) and all(map(alive, pids[1].values()))
+    assert sum(process.name() == "sleep" for process in cluster.processes()) == 6
+    (tmp_path / "finish").touch()
+    assert runs[1].wait().returncode == 0
+
+
+def test_a_host_that_finishes_early_is_no_failure_and_keeps_its_store(cluster, launch, script, tmp_path):
+    path = script("""
+        import os, socket, time
+        if os.environ["RANK"] == "1":
+            while not os.path.exists("finish"):
+                time.sleep(0.01)
+            socket.create_connection((os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])))
+    """)
+    run = launch("-w", "zeta:1,alpha:1", path, on=cluster)
+    wait_for(lambda: "rank_exited" in (run.folder / "events.jsonl").read_text(), 90)
+    (tmp_path / "finish").touch()
+    assert run.wait().returncode == 0
+
+
+def test_an_agent_that_is_told_to_end_stops_the_whole_job(cluster, launch, script):
+    run = launch(*DIRECT, script(FAMILY), on=cluster)
+    ready(run, 3)
+    running(cluster["alpha"], "sys.stdin.buffer")[0].terminate()
+    assert run.wait().returncode == 255 and "alpha  its agent was told to end" in run.err
+    assert running(cluster) == []

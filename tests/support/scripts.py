@@ -1,0 +1,57 @@
+"""Scripts that several tests run as ranks. None imports torch, so that they start at once."""
+
+import contextlib
+import json
+import re
+
+import psutil
+
+LAUNCHERS = ["torchrun", "direct"]
+DIRECT = ("--launcher", "direct")
+READY = re.compile(r"\[(\S+):(\d+)\] ready (\d+)")
+
+# Each rank has a child and a child in a session of its own. A file named fail-RANK makes that rank raise.
+FAMILY = """
+    import os, subprocess, time
+    subprocess.Popen(["sleep", "600"])
+    subprocess.Popen(["sleep", "600"], start_new_session=True)
+    print("ready", os.getpid())
+    while not os.path.exists("finish"):
+        if os.path.exists("fail-" + os.environ["RANK"]):
+            raise ValueError("bad batch")
+        time.sleep(0.02)
+"""
+
+# Writes one line of JSON with what the script was given.
+REPORT = """
+    import json, os, sys
+    print(json.dumps({"argv": sys.argv, "env": dict(os.environ), "path": sys.path, "cwd": os.getcwd(),
+                      "name": __name__, "file": __file__, "python": sys.executable}))
+"""
+
+
+def ready(run, ranks):
+    """Wait until that many ranks have said "ready PID". Returns each one's pid, by rank."""
+    return {int(rank): int(pid) for _, rank, pid in run.wait_for(READY, ranks)}
+
+
+def lines_of(run, rank):
+    """What one rank wrote to the console's standard output, without the prefix."""
+    return re.findall(rf"^\[\S+:{rank}\] (.*)$", run.out, re.MULTILINE)
+
+
+def reports(run):
+    """REPORT's findings, in rank order."""
+    assert run.wait().returncode == 0, run.transcript()
+    found = re.findall(r"^\[\S+:(\d+)\] (\{.*)$", run.out, re.MULTILINE)
+    return [json.loads(text) for _, text in sorted(found, key=lambda pair: int(pair[0]))]
+
+
+def running(hosts, text=""):
+    """The processes on a host, or on several, with `text` in their command lines. sshd's own do not count."""
+    found = []
+    for process in hosts.processes():
+        with contextlib.suppress(psutil.NoSuchProcess):
+            if not process.name().startswith("sshd") and text in " ".join(process.cmdline()):
+                found.append(process)
+    return found
