@@ -65,7 +65,8 @@ def test_alone(launch, all_reduce, check_job):
     check_job(output(launch(all_reduce, program=[PYTHON])), "empty", [(0, 0)])
 
 
-@pytest.mark.parametrize("launcher", [pytest.param("torchrun", marks=integration), "direct"])
+@integration
+@pytest.mark.parametrize("launcher", ["torchrun", "direct"])
 def test_under_sshlaunch(network, launch, all_reduce, check_job, launcher):
     network.add_host("zeta", slots=2)
     network.add_host("alpha", slots=1)
