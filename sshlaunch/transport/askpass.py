@@ -10,12 +10,12 @@ import contextlib
 import json
 import os
 import shlex
-import shutil
 import socket
+import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 # Takes the prompt and ssh's word for its kind, if any. Returns the answer, or None to cancel.
 Answerer = Callable[[str, str], "str | None"]
@@ -32,10 +32,27 @@ sys.exit(1) if answer is None else os.write(1, os.fsencode(answer) + b"\\n")
 """
 
 
+# Each line of input is the process groups to end. It cleans up even after a supervisor that was killed.
+_JANITOR = """
+while read -r line && [ "$line" != end ]; do groups=$line; done
+[ -z "$groups" ] || kill -s KILL -- $groups
+rm -rf -- "$0"
+"""
+
+
 class Askpass:
     def __init__(self) -> None:
-        short = len(os.fsencode(tempfile.gettempdir())) <= 60  # A socket's path has about 100 bytes.
-        self._folder = tempfile.mkdtemp(prefix="sshlaunch-", dir=None if short else "/tmp")
+        self._folder = tempfile.mkdtemp(prefix="sshlaunch-", dir=_place())
+        self._janitor = subprocess.Popen(
+            ["/bin/sh", "-c", _JANITOR, self._folder],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            env={"PATH": os.defpath + os.pathsep + os.environ.get("PATH", "")},
+            bufsize=0,
+            start_new_session=True,
+        )
+        self._clients: set[int] = set()
         self._program = os.path.join(self._folder, "askpass")
         with open(os.open(self._program, os.O_WRONLY | os.O_CREAT, 0o700), "w") as file:
             file.write(
@@ -59,13 +76,29 @@ class Askpass:
         # Before OpenSSH 8.4, the program is used only if there seems to be a display.
         return {"DISPLAY": "none", **os.environ, **ours}
 
+    @contextlib.contextmanager
+    def serving(self, client: int) -> Iterator[None]:
+        """Until it has logged in, a client does not read its input, and so would not notice our end."""
+        self._watch(self._clients.add, client)
+        try:
+            yield
+        finally:
+            self._watch(self._clients.remove, client)
+
     def close(self) -> None:
         self._closing = True
         with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX) as wake:
             wake.connect(self._listener.getsockname())
         self._thread.join(2)
         self._listener.close()
-        shutil.rmtree(self._folder, ignore_errors=True)
+        with self._lock:
+            self._janitor.communicate(b"end\n")
+
+    def _watch(self, change: Callable[[int], None], client: int) -> None:
+        assert self._janitor.stdin is not None
+        with self._lock, contextlib.suppress(OSError, ValueError):
+            change(client)
+            self._janitor.stdin.write(" ".join(f"-{pid}" for pid in self._clients).encode() + b"\n")
 
     def _serve(self) -> None:
         while not self._closing:
@@ -76,3 +109,12 @@ class Askpass:
             ):
                 caller, prompt, kind = json.loads(reader.readline())
                 connection.sendall(json.dumps(self._answerers[int(caller)](prompt, kind)).encode() + b"\n")
+
+
+def _place() -> str | None:
+    """A folder from which programs may run, and whose path leaves room in the 100 bytes of a socket's."""
+    for folder in (tempfile.gettempdir(), "/tmp", "/var/tmp", os.path.expanduser("~")):
+        fits = len(os.fsencode(folder)) <= 60 and os.access(folder, os.W_OK)
+        if fits and not os.statvfs(folder).f_flag & getattr(os, "ST_NOEXEC", 0):
+            return folder
+    return None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import json
+import re
 import time
 import zlib
 from collections.abc import Callable
@@ -16,17 +17,21 @@ from ..textfile import printable
 from .stream import Stream, Unfit
 
 SHELL_READY = b"sshlaunch-shell-ready\n"
-_READ_A_LINE = 'echo sshlaunch-shell-"ready"; IFS= read -r line; eval "$line"'
+_READ_A_LINE = 'echo sshlaunch-shell-"ready"; IFS= read -r sshlaunch_line; eval "$sshlaunch_line"'
 # The only text that a login shell parses. bash, dash, zsh, tcsh and fish all read it the same way.
 COMMAND = f"exec sh -c '{_READ_A_LINE}'"
 
-_START_PYTHON = "import sys;exec(sys.stdin.buffer.raw.readline())"
+_NO_INPUT = "sshlaunch got no input"
+_START_PYTHON = f'import sys;exec(sys.stdin.buffer.raw.readline() or sys.exit("{_NO_INPUT}"))'
 # Kept to what old Pythons can parse, so that they get as far as the message.
 _LOADER = """
 if sys.version_info < (3, 8):
     sys.exit("%s is Python %d.%d, and 3.8 or later is needed" % ((sys.executable,) + sys.version_info[:2]))
 sys.path[:] = [entry for entry in sys.path if entry]
 import importlib.machinery, json, os, zlib
+start = os.environ.pop("SSHLAUNCH_START", "")
+if os.path.isdir(start):
+    os.chdir(start)
 data = b""
 while len(data) < SIZE:
     data += os.read(0, SIZE - len(data)) or sys.exit()
@@ -47,10 +52,18 @@ keeper.main(SETTINGS, sources)
 
 # `conda activate` is a shell function, which conda's installer defines for interactive shells only.
 _DEFINE_CONDA = (
-    '[ "$(command -v conda)" = conda ] || for c in "$CONDA_EXE" "$(command -v conda)" '
+    '[ "$(command -v conda)" = conda ] || for sshlaunch_conda in "$CONDA_EXE" "$(command -v conda)" '
     '"$HOME"/*conda*/bin/conda "$HOME"/*forge*/bin/conda /opt/conda/bin/conda; '
-    'do [ -x "$c" ] && eval "$("$c" shell.posix hook)" && break; done'
+    'do [ -x "$sshlaunch_conda" ] && eval "$("$sshlaunch_conda" shell.posix hook)" && break; done'
 )
+# sshd sends no signal when a connection ends, so until there is an agent, this ends a set-up that nobody
+# waits for. It finds out by writing, as the input belongs to Python.
+_WATCH = (
+    "{ sshlaunch_watch=$( (trap '' PIPE; trap 'kill $!; exit' TERM; "
+    "while sleep 1 >/dev/null & wait $! && kill -0 $$ && echo; do :; done; kill -s KILL -- -$$"
+    ") >&8 2>/dev/null 8>&- & echo $!); } 8>&1"
+)
+_SETUP_ENDED = "sshlaunch-setup-ended"
 
 
 @dataclass(frozen=True)
@@ -90,19 +103,14 @@ def start_agent(stream: Stream, startup: Startup, settings: wire.Message, timeou
     """Start the agent from a shell that has shown its marker. Returns the first bytes of its frames."""
     bundle = _bundle()
     loader = _LOADER.replace("SIZE", str(len(bundle))).replace("SETTINGS", repr(settings))
+    if startup.setup:
+        _become_login_shell(stream, timeout)
+    line = _shell_line(startup).encode("utf-8", "surrogateescape")
+    _write(stream, b"%s\nexec(%a)\n%s" % (line, loader, bundle))
     try:
-        if startup.setup:
-            # `module` and `source` need a login bash. Its profile may read stdin, so wait for it too.
-            shell = "$(command -v bash || echo sh)"
-            _write(stream, f"exec {shell} -l -c {_quote(_READ_A_LINE)}\n".encode())
-            await_marker(stream, SHELL_READY, timeout)
-        line = _shell_line(startup).encode("utf-8", "surrogateescape")
-        _write(stream, b"%s\nexec(%a)\n%s" % (line, loader, bundle))
         return await_marker(stream, wire.READY, timeout)
     except NoMarker as failure:
-        if failure.ended:
-            stream.close()
-        raise Unfit(_explain(startup, failure, stream.errors, timeout)) from None
+        raise Unfit(_explain(startup, failure.ended, _last_words(stream, failure), timeout)) from None
 
 
 def last_lines(text: str, count: int = 6) -> str:
@@ -117,35 +125,77 @@ def _write(stream: Stream, data: bytes) -> None:
         return  # The read that follows finds the end of the stream, and with it the reason.
 
 
-def _explain(startup: Startup, failure: NoMarker, errors: str, timeout: float) -> str:
-    said = last_lines(errors or failure.noise)
-    if "--setup failed" in said:
-        return said
-    suspects = [flag for flag, used in (("--setup", startup.setup), ("--wrap", startup.wrap)) if used]
-    cure = f"Check {' and '.join([*suspects, '--python'])}"
-    if startup.wrap:
-        cure += "; the wrapper has to pass stdin on, as `docker exec -i` does"
-    what = "Python did not start" + ("" if failure.ended else f" within {timeout:g} s (--lost-timeout)")
-    return f"{what}. {cure}" + (f"\n{said}" if said else "")
+def _become_login_shell(stream: Stream, timeout: float) -> None:
+    """`module` and `source` need a login bash. Our input waits at 9, where its profile cannot eat it."""
+    script = _quote(f"exec <&9 9<&-; {_READ_A_LINE}")
+    _write(stream, f'exec "$(command -v bash || echo sh)" -l -c {script} 9<&0 </dev/null\n'.encode())
+    try:
+        await_marker(stream, SHELL_READY, timeout)
+    except NoMarker as failure:
+        raise Unfit(
+            f"--setup runs in `bash -l`, which {'ended' if failure.ended else 'hangs'} in its profile. "
+            "Have the profile skip what only an interactive shell needs\n"
+            f"{last_lines(_last_words(stream, failure))}".strip()
+        ) from None
+    stream.forget_errors()
+
+
+def _last_words(stream: Stream, failure: NoMarker) -> str:
+    if failure.ended:
+        stream.close()
+    return stream.errors or failure.noise
+
+
+def _explain(startup: Startup, ended: bool, said: str, timeout: float) -> str:
+    if setup := re.search(rf"^{_SETUP_ENDED} (\d+)", said, re.MULTILINE):
+        what = f"--setup ended with status {setup[1]}. Try it in `bash -l` on the host"
+        said = said[: setup.start()]
+    elif _NO_INPUT in said.splitlines():
+        return "Python got no input. --wrap has to pass stdin on, as `docker exec -i` does"
+    elif "-X is reserved" in said:
+        return f"{startup.python} is Python 2, and 3.8 or later is needed. Choose another with --python"
+    elif old := re.search(r".* and 3\.8 or later is needed", said):
+        return f"{last_lines(old[0])}. Choose another with --python or --setup"
+    else:
+        suspects = [flag for flag, used in (("--setup", startup.setup), ("--wrap", startup.wrap)) if used]
+        late = "" if ended else f" within {timeout:g} s (--lost-timeout)"
+        python = "Python" if startup.fallback else startup.python
+        what = f"{python} did not start{late}. Check {' and '.join([*suspects, '--python'])}"
+    return f"{what}\n{last_lines(said)}".strip()
 
 
 def _shell_line(startup: Startup) -> str:
-    steps = ["nl=$(printf '\\nx'); nl=${nl%x}", f"cd -- {_path(startup.folder)} 2>/dev/null"]
-    if startup.setup:
-        define = f"{_DEFINE_CONDA}; " if "conda " in startup.setup else ""
-        failed = '{ echo "--setup failed with status $?" >&2; exit 1; }'
-        steps.append(f"{{ {define}eval {_quote(startup.setup)}; }} </dev/null >&2 || {failed}")
-    steps.append(f"py={_path(startup.python)}")
-    if startup.fallback:
-        steps.append('[ -x "$py" ] || py=python3')
+    steps = [
+        "sshlaunch_nl=$(printf '\\nx'); sshlaunch_nl=${sshlaunch_nl%x}",
+        # The agent looks for a relative folder from where the login began, so it has to go back there.
+        *([] if startup.folder.startswith(("/", "~")) else ['export SSHLAUNCH_START="$PWD"']),
+        f"cd -- {_path(startup.folder)} 2>/dev/null",
+        *(_setup_steps(startup.setup) if startup.setup else []),
+        f"set -- {_path(startup.python)}",
+        *(['[ -x "$1" ] || set -- python3'] if startup.fallback else []),
+    ]
     # The wrapper is shell text by design, so that `-v $HOME:$HOME` works.
-    start = f'exec {startup.wrap or ""} "$py" -X utf8 -c {_quote(_START_PYTHON)}'
+    start = f'exec {(startup.wrap or "").strip()} "$1" -X utf8 -c {_quote(_START_PYTHON)}'
     return "; ".join([*steps, f"eval {_quote(start)}"])
+
+
+def _setup_steps(setup: str) -> list[str]:
+    report = f'printf "\\n{_SETUP_ENDED} %s\\n" $? >&2; kill $sshlaunch_watch'
+    return [
+        _WATCH,
+        *([f"{{ {_DEFINE_CONDA}; }} </dev/null >&2"] if "conda " in setup else []),
+        f"trap {_quote(report)} EXIT",
+        # Not followed by ||, which would turn off a `set -e` in the text.
+        f"eval {_quote(setup)} </dev/null >&2",
+        "case $? in 0) ;; *) exit ;; esac",
+        "trap - EXIT",
+        "kill $sshlaunch_watch",
+    ]
 
 
 def _quote(text: str) -> str:
     """Quote for sh without a line break, as the shell reads a single line."""
-    return "'" + text.replace("'", "'\\''").replace("\n", "'\"$nl\"'") + "'"
+    return "'" + text.replace("'", "'\\''").replace("\n", "'\"$sshlaunch_nl\"'") + "'"
 
 
 def _path(path: str) -> str:

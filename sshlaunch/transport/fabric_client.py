@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import fnmatch
 import logging
 import socket
 from collections.abc import Callable
@@ -11,7 +12,8 @@ from typing import Any
 import fabric
 import paramiko
 
-from . import bootstrap, keys, tcp
+from . import bootstrap, keys, messages, tcp
+from .keyfiles import Keyring
 from .known_hosts import KnownHosts
 from .settings import Settings
 from .stream import Abort, Dropped, NeedsOpenSsh, Stream, Unreachable
@@ -71,16 +73,17 @@ class _Handshake(paramiko.MissingHostKeyPolicy):
     """Stands in for paramiko's checks. No key is loaded into the client, so every key comes here."""
 
     def __init__(
-        self, settings: Settings, known: KnownHosts, keyring: keys.Keyring, warn: Callable[[str], None]
+        self, settings: Settings, known: KnownHosts, keyring: Keyring, warn: Callable[[str], None]
     ) -> None:
         self._settings = settings
         self._known = known
         self._keyring = keyring
         self._warn = warn
         self.verified = False
+        self.transport: paramiko.Transport | None = None
 
     def make_transport(self, sock: socket.socket, **_: object) -> paramiko.Transport:
-        transport = paramiko.Transport(sock)
+        transport = self.transport = paramiko.Transport(sock)
         # A rekey that paramiko starts can deadlock with a message that crosses it. sshd starts them instead.
         transport.packetizer.REKEY_BYTES = transport.packetizer.REKEY_PACKETS = 1 << 62
         offer = transport.get_security_options()
@@ -96,6 +99,12 @@ class _Handshake(paramiko.MissingHostKeyPolicy):
         return transport
 
     def missing_host_key(self, client: paramiko.SSHClient, hostname: str, key: paramiko.PKey) -> None:
+        if key.get_name() == "ssh-rsa" and key.get_bits() < int(
+            self._settings.get("requiredrsasize") or 1024
+        ):
+            raise Unreachable(
+                f"its RSA host key has only {key.get_bits()} bits (RequiredRSASize). Ask its administrator"
+            )
         warning = self._known.verify(self._settings, key.get_name(), key.asbytes())
         if warning:
             self._warn(warning)
@@ -107,18 +116,20 @@ class _Handshake(paramiko.MissingHostKeyPolicy):
     def _allowed(self, ours: Any, key: str) -> list[str]:
         """Never more than ssh itself would use."""
         theirs = self._settings.get(key)
-        if not theirs or theirs[0] in "+-^":
+        # Only where there is no ssh program can this still be a pattern, or a change to the defaults.
+        if not theirs or theirs[0] in "+^":
             return list(ours)
-        allowed = [name for name in ours if name in theirs.split(",")]
+        patterns, removes = theirs.lstrip("-").split(","), theirs[0] == "-"
+        allowed = [name for name in ours if any(fnmatch.fnmatchcase(name, p) for p in patterns) != removes]
         if not allowed:
-            raise NeedsOpenSsh(f"paramiko has none of the configured {key}")
+            raise NeedsOpenSsh(f"Fabric has none of the configured {key}")
         return allowed
 
 
 def open_shell(
     settings: Settings,
     known: KnownHosts,
-    keyring: keys.Keyring,
+    keyring: Keyring,
     timeout: float,
     abort: Abort,
     warn: Callable[[str], None],
@@ -151,7 +162,7 @@ def open_shell(
         abort.by(None)
         _close(connection, sock)
         if isinstance(error, OSError | EOFError | paramiko.SSHException):
-            raise _explain(error, settings, handshake.verified, timeout) from None
+            raise _explain(error, settings, handshake, timeout) from None
         raise
     return FabricStream(connection, sock, channel)
 
@@ -167,18 +178,19 @@ def _execute(channel: paramiko.Channel) -> None:
     channel.get_transport()._send_user_message(request)  # type: ignore[attr-defined]
 
 
-def _explain(error: Exception, settings: Settings, verified: bool, timeout: float) -> Unreachable:
-    if isinstance(error, paramiko.ssh_exception.IncompatiblePeer):
-        return NeedsOpenSsh("paramiko has no algorithm in common with the host")
-    if verified:
-        return Unreachable(f"{settings.where} gave no session: {error or 'the connection was closed'}")
-    if isinstance(error.__context__, TimeoutError) or "No existing session" in str(error):
+def _explain(error: Exception, settings: Settings, handshake: _Handshake, timeout: float) -> Unreachable:
+    transport = handshake.transport
+    if transport is not None and handshake.verified:
+        if not transport.authenticated:
+            return Unreachable(messages.cut_off(settings, ""))
         return Unreachable(
-            f"port {settings.port} is open, but no SSH server answered within {timeout:g} s (--connect-timeout)"
+            f"{settings.where} gave no session. Check that `ssh HOST true` works\n{error}".strip()
         )
-    return Dropped(
-        f"port {settings.port} hung up before the login. Check that sshd runs there and admits you"
-    )
+    if isinstance(error.__context__, TimeoutError) or "No existing session" in str(error):
+        return Unreachable(messages.no_connection(settings, messages.no_answer(timeout)))
+    if transport is not None and transport.remote_version:
+        return NeedsOpenSsh(f"Fabric's handshake failed ({str(error) or 'the host hung up'})")
+    return Dropped(messages.hung_up(settings))
 
 
 def _close(connection: Any, sock: socket.socket) -> None:

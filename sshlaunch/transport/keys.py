@@ -1,139 +1,123 @@
-"""Logging in with the user's keys, in the order in which ssh would try them."""
+"""Logging in through paramiko with the user's keys."""
 
 from __future__ import annotations
 
-import base64
 import contextlib
-import os
-import threading
+import re
 from collections.abc import Iterator
 
 import paramiko
 
-from .prompts import Prompter
+from . import messages
+from .bootstrap import last_lines
+from .keyfiles import Keyring, Unusable, needs_openssh, public_half
 from .settings import Settings
-from .stream import NeedsOpenSsh, Unreachable, refused
+from .stream import Dropped, NeedsOpenSsh, Unreachable
 
-
-class Keyring:
-    """The key files of one run. Each is loaded once, as unlocking one is slow and needs the user."""
-
-    def __init__(self, prompter: Prompter) -> None:
-        self._prompter = prompter
-        self._lock = threading.Lock()
-        self._loaded: dict[str, paramiko.PKey | None] = {}
-
-    def load(self, path: str) -> paramiko.PKey | None:
-        """None for a key that stays locked."""
-        with self._lock:
-            if path not in self._loaded:
-                self._loaded[path] = self._unlock(path)
-            return self._loaded[path]
-
-    def _unlock(self, path: str) -> paramiko.PKey | None:
-        try:
-            return paramiko.PKey.from_path(path)
-        except (TypeError, paramiko.PasswordRequiredException):
-            pass
-        except Exception:
-            raise NeedsOpenSsh(f"paramiko cannot read the key {path}") from None
-        passphrase = None
-        for _ in range(3):
-            # In ssh's words, so that the answer also serves hosts that go through the system's client.
-            passphrase = self._prompter.secret(f"Enter passphrase for key '{path}': ", wrong=passphrase)
-            if not passphrase:
-                break
-            try:
-                return paramiko.PKey.from_path(path, os.fsencode(passphrase))  # type: ignore[arg-type]
-            except ValueError:
-                continue
-            except Exception:
-                raise NeedsOpenSsh(f"paramiko cannot read the key {path}") from None
-        return None
-
-
-def log_in(transport: paramiko.Transport, settings: Settings, keyring: Keyring) -> None:
-    tried = []
-    # An agent has one socket and no lock, so each connection gets its own.
-    with _agent() as agent_keys:
-        for name, key in _candidates(settings, agent_keys, keyring):
-            if key is None:
-                tried.append(f"{name} (locked by a passphrase: add it to ssh-agent)")
-                continue
-            tried.append(name)
-            try:
-                further = transport.auth_publickey(settings.user, key)
-            except paramiko.SSHException:
-                if not transport.is_active():
-                    raise Unreachable(refused(settings.where, tried)) from None
-                continue
-            if further:
-                raise NeedsOpenSsh("the host asks for a second factor")
-            return
-    raise Refused(refused(settings.where, tried), _other_methods(transport, settings))
+# An agent signs with a key that is limited to some hosts only for a client that can prove where it is.
+_CANNOT_SIGN = re.compile(r"used for signing|lost ssh-agent|Unable to agree")
 
 
 class Refused(Unreachable):
-    """No key was accepted. `methods` are the other ways to log in that the server offers."""
+    """No key was accepted. `methods` are all the ways to log in that the server offers."""
 
-    def __init__(self, message: str, methods: list[str]) -> None:
-        super().__init__(message)
+    def __init__(self, settings: Settings, tried: list[str], methods: list[str]) -> None:
+        remark = ""
+        if {"password", "keyboard-interactive"} & set(methods):
+            remark = "Install your key with ssh-copy-id. A password needs a terminal and the system's ssh"
+        elif "gssapi-with-mic" in methods:
+            remark = "Install your key with ssh-copy-id. Kerberos needs kinit and GSSAPIAuthentication yes"
+        super().__init__(messages.refused(settings, tried, remark))
         self.methods = methods
 
 
-def _other_methods(transport: paramiko.Transport, settings: Settings) -> list[str]:
+def foreign_key(settings: Settings, keyring: Keyring) -> str | None:
+    """Why the system's ssh would have more keys to offer, if it would."""
+    with _agent(settings) as held:
+        if not settings.has("identitiesonly") and any(map(needs_openssh, held)):
+            return "the SSH agent holds a certificate or a hardware key"
+    foreign = [path for path in settings.identity_files if keyring.read(path) is Unusable.FOREIGN]
+    return f"Fabric cannot use the key {foreign[0]}" if foreign else None
+
+
+def log_in(transport: paramiko.Transport, settings: Settings, keyring: Keyring) -> None:
     try:
         transport.auth_none(settings.user)
+        return
     except paramiko.BadAuthenticationType as error:
-        return [method for method in error.allowed_types if method != "publickey"]
-    except paramiko.SSHException:
-        return []
-    return ["none"]
+        methods = list(error.allowed_types)
+    tried: list[str] = []
+    usable = "publickey" in methods and settings.allows("publickey", "pubkeyauthentication")
+    # An agent has one socket and no lock, so each connection gets its own.
+    with _agent(settings) as held:
+        for name, key in _candidates(settings, held, keyring) if usable else ():
+            if isinstance(key, Unusable):
+                tried.append(f"{name} ({key.value})")
+                continue
+            if not transport.is_active():
+                # The server's patience ran out while the user typed the passphrase.
+                raise Dropped(messages.hung_up(settings))
+            tried.append(name)
+            if _offer(transport, settings, key, tried):
+                return
+    raise Refused(settings, tried, methods)
+
+
+def _offer(transport: paramiko.Transport, settings: Settings, key: paramiko.PKey, tried: list[str]) -> bool:
+    try:
+        further = transport.auth_publickey(settings.user, key)
+    except (paramiko.SSHException, OSError) as error:
+        if _CANNOT_SIGN.search(str(error)):
+            raise NeedsOpenSsh(f"Fabric cannot sign with {tried[-1]}") from None
+        if "timeout" in str(error):
+            raise Unreachable(
+                f"{settings.where} did not answer the login. Is a file system stuck there?"
+            ) from None
+        if transport.is_active():
+            return False
+        said = last_lines(
+            bytes(getattr(transport.auth_handler, "banner", None) or b"").decode(errors="replace")
+        )
+        if said or len(tried) == 1:
+            raise Unreachable(messages.cut_off(settings, said)) from None
+        raise Unreachable(messages.refused(settings, tried, messages.TOO_MANY_KEYS)) from None
+    if further:
+        raise NeedsOpenSsh("the host asks for a second factor")
+    return True
 
 
 @contextlib.contextmanager
-def _agent() -> Iterator[tuple[paramiko.AgentKey, ...]]:
+def _agent(settings: Settings) -> Iterator[dict[bytes, paramiko.AgentKey]]:
+    if settings.get("identityagent") == "none":
+        yield {}
+        return
     try:
         agent = paramiko.Agent()
-    except paramiko.SSHException:
-        raise NeedsOpenSsh("paramiko cannot talk to the SSH agent") from None
-    try:
-        yield agent.get_keys()
-    finally:
-        agent.close()
+    except (paramiko.SSHException, OSError, ValueError):
+        raise NeedsOpenSsh("Fabric cannot talk to the SSH agent") from None
+    with contextlib.closing(agent):
+        yield {key.blob: key for key in agent.get_keys()}
 
 
 def _candidates(
-    settings: Settings, agent_keys: tuple[paramiko.AgentKey, ...], keyring: Keyring
-) -> Iterator[tuple[str, paramiko.PKey | None]]:
-    """Configured keys that the agent holds, the agent's other keys, and then the files."""
-    if settings.get("pubkeyauthentication") in ("no", "false"):
-        return
-    held = {} if settings.get("identityagent") == "none" else {key.blob: key for key in agent_keys}
-    if any(key.name.startswith("sk-") or "-cert-" in key.name for key in held.values()):
-        raise NeedsOpenSsh("the SSH agent holds a certificate or a hardware key")
-    files = []
+    settings: Settings, held: dict[bytes, paramiko.AgentKey], keyring: Keyring
+) -> Iterator[tuple[str, paramiko.PKey | Unusable]]:
+    """As ssh: configured keys that the agent holds, the agent's other keys, and then the files.
+
+    Locked files go last. paramiko cannot ask whether a key would do, so each costs the user a question.
+    """
+    held = {blob: key for blob, key in held.items() if not needs_openssh(blob)}
+    files = {}
     for path in settings.identity_files:
-        key = held.pop(_public_half(path), None)
-        if key is not None:
+        key = held.pop(public_half(path), None)
+        if key is None:
+            files[path] = keyring.read(path)
+        else:
             yield path, key
-        elif os.path.isfile(path) and not path.endswith(".pub"):
-            files.append(path)
     if not settings.has("identitiesonly"):
         yield from ((f"the agent's {key.fingerprint}", key) for key in held.values())
-    yield from ((path, keyring.load(path)) for path in files)
-
-
-def _public_half(path: str) -> bytes:
-    """From the .pub file, or from the part of an OpenSSH private key that no passphrase covers."""
-    for candidate in (path + ".pub", path):
-        with contextlib.suppress(OSError, ValueError, IndexError), open(candidate, encoding="ascii") as file:
-            text = file.read(65536)
-            if "BEGIN OPENSSH PRIVATE KEY" not in text:
-                return base64.b64decode(text.split()[1], validate=True)
-            fields = paramiko.Message(base64.b64decode(text.split("-----")[2]).partition(b"\0")[2])
-            for _cipher_and_kdf in range(3):
-                fields.get_binary()
-            fields.get_int()
-            return fields.get_binary()
-    return b""
+    for path, found in sorted(files.items(), key=lambda pair: pair[1] is Unusable.LOCKED):
+        yield (
+            path,
+            keyring.unlock(path) if found is Unusable.LOCKED and not settings.has("batchmode") else found,
+        )

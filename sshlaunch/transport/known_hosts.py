@@ -11,6 +11,7 @@ import re
 import threading
 from dataclasses import dataclass
 
+from . import messages
 from .settings import Settings
 from .stream import UnknownKey, Unreachable
 
@@ -38,6 +39,7 @@ class KnownHosts:
 
     def __init__(self) -> None:
         self._files: dict[str, list[Entry]] = {}
+        self._matching: dict[tuple[str, str], list[Entry]] = {}
         self._lock = threading.RLock()
         # The fingerprints that the user has agreed to.
         self.approved: set[str] = set()
@@ -49,10 +51,16 @@ class KnownHosts:
             for path in paths:
                 if path not in self._files:
                     self._files[path] = _read(path)
-        return [entry for path in paths for entry in self._files[path] if entry.matches(name)]
+                if (path, name) not in self._matching:
+                    self._matching[path, name] = [entry for entry in self._files[path] if entry.matches(name)]
+            return [entry for path in paths for entry in self._matching[path, name]]
 
     def verify(self, settings: Settings, kind: str, blob: bytes) -> str | None:
         """Raise unless ssh would go on with this key. Returns a warning if it would give one."""
+        with self._lock:
+            return self._verify(settings, kind, blob)
+
+    def _verify(self, settings: Settings, kind: str, blob: bytes) -> str | None:
         name, key = _name(settings), base64.b64encode(blob).decode()
         mark = "SHA256:" + base64.b64encode(hashlib.sha256(blob).digest()).decode().rstrip("=")
         entries = self.entries(settings)
@@ -63,36 +71,30 @@ class KnownHosts:
                 entry for entry in self.entries(settings, settings.hostname.lower()) if entry.key == key
             ]
         same = [entry for entry in entries if entry.key == key]
-        for entry in same:
-            if entry.marker == "@revoked":
-                raise Unreachable(
-                    f"its host key is revoked ({entry.path}:{entry.line}). Ask its administrator"
-                )
+        if any(entry.marker == "@revoked" for entry in same):
+            raise Unreachable(messages.revoked_key(name))
         if any(not entry.marker for entry in same):
             return None
         strict = settings.get("stricthostkeychecking").lower()
         lenient = strict in ("false", "no", "off")
+        asks = strict == "ask" and not settings.has("batchmode")
         if known:
-            problem = f"its host key has changed: {mark} is not the one in {known[0].path}:{known[0].line}"
             if lenient:
-                return f"{problem}. Going on, as StrictHostKeyChecking is off"
-            raise Unreachable(
-                f"{problem}.\nIf the host was reinstalled, run: ssh-keygen -f '{known[0].path}' -R '{name}'"
-            )
-        if lenient or strict == "accept-new" or (strict == "ask" and mark in self.approved):
+                return f"the host key of {name} has changed. Going on, as StrictHostKeyChecking is off"
+            raise Unreachable(messages.changed_key(name, known[0].path, known[0].line))
+        if lenient or strict == "accept-new" or (asks and mark in self.approved):
             return self._append(settings, name, kind, key)
         unknown = UnknownKey(name, mark)
-        raise unknown if strict == "ask" else Unreachable(str(unknown))
+        raise unknown if asks else Unreachable(str(unknown))
 
     def _append(self, settings: Settings, name: str, kind: str, key: str) -> str | None:
         for path in settings.paths("userknownhostsfile")[:1]:
             patterns = _hashed(name, os.urandom(20)) if settings.has("hashknownhosts") else name
+            # So that the key is held to for the rest of the run.
+            self._matching[path, name].append(Entry("", name, kind, key, path, 0))
             try:
-                with self._lock:
-                    os.makedirs(os.path.dirname(path) or ".", 0o700, exist_ok=True)
-                    _append_line(path, f"{patterns} {kind} {key}")
-                    # So that the key is held to for the rest of the run.
-                    self._files[path] = [*self._files[path], Entry("", name, kind, key, path, 0)]
+                os.makedirs(os.path.dirname(path) or ".", 0o700, exist_ok=True)
+                _append_line(path, f"{patterns} {kind} {key}")
             except OSError as error:
                 return f"its host key could not be added to {path}: {error.strerror}"
         return None
@@ -123,9 +125,15 @@ def _read(path: str) -> list[Entry]:
         for number, line in enumerate(file, 1):
             words = line.split()
             marker = words.pop(0) if words and words[0].startswith("@") else ""
-            if len(words) >= 3 and not words[0].startswith("#"):
+            if len(words) >= 3 and not words[0].startswith("#") and _is_key(words[1], words[2]):
                 entries.append(Entry(marker, words[0], words[1], words[2], path, number))
     return entries
+
+
+def _is_key(kind: str, key: str) -> bool:
+    with contextlib.suppress(ValueError):
+        return base64.b64decode(key, validate=True)[4:].startswith(kind.encode())
+    return False
 
 
 def _append_line(path: str, line: str) -> None:

@@ -7,28 +7,30 @@ import os
 import re
 import shutil
 import subprocess
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from ..spec import ClusterSpec, as_tuple
-from . import bootstrap
+from . import bootstrap, openssh_errors
 from .askpass import Askpass
 from .known_hosts import KnownHosts
-from .process import ProcessStream
+from .process import ProcessStream, kill_group
 from .prompts import Prompter
 from .settings import Settings
-from .stream import Dropped, UnknownKey, Unreachable, refused
+from .stream import UnknownKey, Unreachable
 
 _ONLY_OPENSSH = (
     "proxyjump", "proxycommand", "certificatefile", "pkcs11provider", "forwardagent", "setenv", "bindaddress",
     "bindinterface", "knownhostscommand", "revokedhostkeys", "verifyhostkeydns", "checkhostip",
     "nohostauthenticationforlocalhost", "hostbasedauthentication", "gssapikeyexchange",
+    "gssapidelegatecredentials",
 )  # fmt: skip
-_HUNG_UP = re.compile(r"(kex|ssh)_exchange_identification|Connection (closed|reset) by .* port \d+")
-# These come with the words above when a jump host could not get through, which no new try will change.
-_FINAL = re.compile(
-    r"open failed|forwarding failed|Could not resolve|connect to host|Permission denied|verification failed"
-    r"|timed out|not found|No such file|Too many authentication|Unable to negotiate"
+# What LogLevel=VERBOSE adds when all is well.
+_CHATTER = re.compile(
+    r"^(Authenticated (to|using)|Transferred:|Bytes per second|Killed by signal).*\n?", re.M
 )
+# The prompts whose answer is good more than once. ssh puts `(user@host)` before those of a server.
+_ABOUT_A_KEY = re.compile(r"Enter (passphrase|PIN) for ")
+_PASSWORD = re.compile(r"(\S+@\S+'s password|\(\S+@\S+\) Password): ?")
 
 
 def needed_for(settings: Settings, known: KnownHosts) -> str | None:
@@ -38,30 +40,42 @@ def needed_for(settings: Settings, known: KnownHosts) -> str | None:
             return f"ssh_config sets {key}"
     if settings.get("identityagent") not in ("", "none", "SSH_AUTH_SOCK", os.environ.get("SSH_AUTH_SOCK")):
         return "ssh_config sets identityagent"
-    if settings.has("controlpath") and os.path.exists(settings.expand(settings.get("controlpath"))):
+    # Old versions of ssh leave the hash %C unexpanded.
+    if any(os.path.exists(path) or "%C" in path for path in settings.paths("controlpath")):
         return "a ControlMaster is running"
     if any(os.path.exists(path + "-cert.pub") for path in settings.identity_files):
         return "a key has a certificate"
+    if any(" " in path and not os.path.exists(path) for path in settings.paths("userknownhostsfile")):
+        return "only ssh can tell whether UserKnownHostsFile names one file or two"
     if any(entry.marker == "@cert-authority" for entry in known.entries(settings)):
         return "known_hosts names a certificate authority"
     return None
 
 
 def usable_methods(offered: Sequence[str], settings: Settings, prompter: Prompter) -> list[str]:
-    """Of the ways to log in without a key that a server offers, those that ssh could complete."""
+    """The ways to log in that are left for ssh to try, once Fabric has got nowhere with the keys."""
     asks = prompter.can_ask_secrets and not settings.has("batchmode")
-    wanted = (
-        settings.get("preferredauthentications").split(",")
-        if settings.has("preferredauthentications")
-        else offered
-    )
-    usable: dict[str, Callable[[], bool]] = {
-        "password": lambda: asks and settings.has("passwordauthentication"),
-        "keyboard-interactive": lambda: asks and settings.has("kbdinteractiveauthentication"),
-        "gssapi-with-mic": lambda: settings.has("gssapiauthentication") and _has_ticket(),
-        "none": lambda: True,
+    usable = {
+        "password": asks and settings.allows("password", "passwordauthentication"),
+        "keyboard-interactive": asks
+        and settings.allows("keyboard-interactive", "kbdinteractiveauthentication"),
+        "gssapi-with-mic": "gssapi-with-mic" in offered
+        and settings.has("gssapiauthentication")
+        and _has_ticket(),
     }
-    return [method for method in offered if method in wanted and method in usable and usable[method]()]
+    methods = [method for method, possible in usable.items() if possible and method in offered]
+    # A refused key is never offered again. A server that took none yet may want one as the second factor.
+    return methods + (["publickey"] if methods and "publickey" not in offered else [])
+
+
+class _Client(ProcessStream):
+    @property
+    def logged_in(self) -> bool:
+        return "Authenticated to" in super().errors
+
+    @property
+    def errors(self) -> str:
+        return _CHATTER.sub("", super().errors).strip()
 
 
 class Login:
@@ -74,13 +88,16 @@ class Login:
         self._prompter = prompter
         self._given: dict[str, str | None] = {}
         self._problem: Unreachable | None = None
-        self._stream: ProcessStream | None = None
+        self._stream: _Client | None = None
+        # Whether it failed at a jump host in a way that would repeat for every host behind it.
+        self.barred = False
 
     def open_shell(self, askpass: Askpass, methods: Sequence[str] = ()) -> ProcessStream:
         spec = self._spec
         # ssh takes the first value of a setting, so these override the user's.
         ours = [
-            f"ConnectTimeout={math.ceil(spec.connect_timeout)}",
+            # Behind a proxy, ssh's clock would run while the user types the jump host's password.
+            *([] if self._settings.proxy else [f"ConnectTimeout={math.ceil(spec.connect_timeout)}"]),
             # Later than our own heartbeats, but a client whose supervisor was killed still ends.
             f"ServerAliveInterval={math.ceil((spec.lost_timeout + spec.grace) / 2)}",
             "ServerAliveCountMax=3",
@@ -90,7 +107,7 @@ class Login:
             "ControlMaster=no",  # A running master is used, but none is left behind.
             "UpdateHostKeys=no",  # It would rewrite known_hosts.
             "FingerprintHash=sha256",
-            "LogLevel=INFO",
+            "LogLevel=VERBOSE",  # It shows how far the login got.
             *([f"PreferredAuthentications={','.join(methods)}"] if methods else []),
         ]
         options = [word for entry in ours for word in ("-o", entry)]
@@ -103,32 +120,29 @@ class Login:
             self._settings.alias,
             bootstrap.COMMAND,
         ]
-        self._stream = ProcessStream(command, askpass.environment(self._answer), is_client=True)
+        self._stream = _Client(command, askpass.environment(self._answer), is_client=True)
         return self._stream
 
-    def explain(self, errors: str) -> Unreachable:
-        """Why ssh ended before a shell answered."""
-        said = bootstrap.last_lines(errors, 3)
-        denied = re.search(r"(\S+)@(\S+): Permission denied", errors)
-        if self._problem is not None:
-            return self._problem
-        if "IDENTIFICATION HAS CHANGED" in errors and "verification failed" in errors:
-            cure = re.search(r"ssh-keygen -f .*", errors)
-            what = re.search(r"Host key for \S+ has changed", errors)
-            return Unreachable(
-                f"its host key has changed ({bootstrap.last_lines(what[0]) if what else said}).\n"
-                f"If the host was reinstalled, run: {bootstrap.last_lines(cure[0]) if cure else 'ssh-keygen -R'}"
-            )
-        if "REVOKED HOST KEY" in errors:
-            return Unreachable("its host key is revoked in known_hosts. Ask its administrator")
-        if "Host key verification failed" in errors:
-            return Unreachable(f"{UnknownKey('', '')}\n{said}")
-        if denied and denied[2].lower() == self._settings.hostname.lower():
-            agent = os.environ.get("SSH_AUTH_SOCK") and not self._settings.has("identitiesonly")
-            keys = self._settings.identity_files + (["the agent's"] if agent else [])
-            return Unreachable(refused(self._settings.where, keys))
-        kind = Dropped if _HUNG_UP.search(errors) and not _FINAL.search(errors) else Unreachable
-        return kind(f"no shell at {self._settings.where}. Try `ssh {self._settings.alias}`\n{said}".strip())
+    def explain(self, ended: bool, waited: float, proven: bool) -> Unreachable | None:
+        """Why no shell answered, or None if the login itself went well."""
+        assert self._stream is not None
+        settings, errors = self._settings, self._stream.errors
+        if self._stream.logged_in:
+            return None
+        problem = (
+            self._problem
+            or openssh_errors.host_key_problem(settings, errors)
+            or openssh_errors.login_problem(settings, errors, list(self._given))
+        )
+        if problem is not None:
+            self.barred = openssh_errors.at_proxy(settings, errors)
+            return problem
+        if ended:
+            return openssh_errors.connection_problem(settings, errors, self._spec.connect_timeout, proven)
+        through = f" through `{settings.proxy}`" if settings.proxy else ""
+        return Unreachable(
+            f"no login{through} within {waited:g} s (twice --connect-timeout). Check that `ssh HOST true` works"
+        )
 
     def _answer(self, prompt: str, kind: str) -> str | None:
         if kind == "none":
@@ -139,27 +153,41 @@ class Login:
         if kind == "confirm":
             return "yes" if self._prompter.confirm(prompt) else None
         # A prompt that comes again means that the last answer was wrong.
-        answer = self._given[prompt] = self._prompter.secret(prompt, wrong=self._given.get(prompt))
-        if answer is None and "passphrase for key" not in prompt:
+        answer = self._given[prompt] = self._prompter.secret(
+            prompt, self._given.get(prompt), self._scope(prompt)
+        )
+        if answer is None and not _ABOUT_A_KEY.match(prompt):
             # Cancelling would make ssh send an empty password, and count as a failed login.
             self._problem = Unreachable(
-                f"{self._settings.where} asks {prompt.strip()!r}, and there is nobody to answer.\n"
+                f"the login asks {prompt.strip()!r}, and got no answer.\n"
                 "Run in a terminal, or install your key with ssh-copy-id"
             )
             assert self._stream is not None
-            self._stream.end_group()
+            kill_group(self._stream.pid)
         return answer
+
+    def _scope(self, prompt: str) -> str | None:
+        """Who may have the same answer: a password goes only where it was meant to, and a code only once."""
+        if _ABOUT_A_KEY.match(prompt):
+            return ""
+        return self._settings.proxy or self._settings.where if _PASSWORD.fullmatch(prompt) else None
 
     def _decide_on_key(self, prompt: str) -> str:
         name = re.search(r"authenticity of host '([^' ]+)", prompt)
         mark = re.search(r"SHA256:[\w+/]+", prompt)
+        if not name or not mark:
+            self._problem = Unreachable(
+                f"ssh has doubts. Settle them with `ssh HOST true`\n{bootstrap.last_lines(prompt)}"
+            )
+            return "no"
         # ssh does not hand -o options on to its jump hosts, so their questions still come.
-        told = re.compile(r"StrictHostKeyChecking\W+(accept-new|no|off)$", re.IGNORECASE)
-        if (mark and mark[0] in self._known.approved) or any(
-            map(told.match, as_tuple(self._spec.ssh_option))
-        ):
+        told = any(
+            entry.lower().startswith("stricthostkeychecking") for entry in as_tuple(self._spec.ssh_option)
+        )
+        lenient = self._settings.get("stricthostkeychecking") in ("accept-new", "false")
+        if mark[0] in self._known.approved or (told and lenient):
             return "yes"
-        self._problem = UnknownKey(name[1] if name else self._settings.alias, mark[0] if mark else "")
+        self._problem = UnknownKey(name[1], mark[0])
         return "no"
 
 

@@ -13,6 +13,11 @@ from collections.abc import Mapping, Sequence
 from .stream import Stream
 
 
+def kill_group(leader: int, number: int = signal.SIGKILL) -> None:
+    with contextlib.suppress(OSError):
+        os.killpg(leader, number)
+
+
 class ProcessStream(Stream):
     """A client is killed when the stream closes. An agent is not: it may still be cleaning up."""
 
@@ -35,6 +40,7 @@ class ProcessStream(Stream):
             except OSError:
                 self._socket.close()
                 raise
+        self.pid = self._process.pid
         assert self._process.stderr is not None
         self._stderr = self._process.stderr
         os.set_blocking(self._stderr.fileno(), False)
@@ -70,20 +76,16 @@ class ProcessStream(Stream):
         self._socket.close()
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(0.2)
-        self.end_group()
+        if self._is_client:
+            # Also after its own end: a proxy that is stuck does not notice that.
+            kill_group(self.pid)
+        elif self._process.returncode is None:
+            # An agent has a session of its own, and its keeper takes this as an order to clean up.
+            kill_group(self.pid, signal.SIGTERM)
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(1)
         self._read_errors()
         self._stderr.close()
-
-    def end_group(self) -> None:
-        """End the process with a client's proxies, or with a set-up that is still running.
-
-        An agent has a session of its own, and its keeper takes SIGTERM as an order to clean up.
-        """
-        if self._process.returncode is None:
-            with contextlib.suppress(OSError):
-                os.killpg(self._process.pid, signal.SIGKILL if self._is_client else signal.SIGTERM)
 
     def _read_errors(self) -> bool:
         """False at the end of the stream."""

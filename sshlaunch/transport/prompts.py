@@ -21,7 +21,7 @@ class Prompter:
     def __init__(self, hush: Hush) -> None:
         self._hush = hush
         self._lock = threading.RLock()
-        self._secrets: dict[str, str | None] = {}
+        self._secrets: dict[tuple[str, str], str | None] = {}
         self._closed = False
         self.busy = False
 
@@ -36,12 +36,18 @@ class Prompter:
         with self._asking():
             return (self._read(f"{question} [y/N] ", echo=True) or "").strip().lower() in ("y", "yes")
 
-    def secret(self, prompt: str, wrong: str | None = None) -> str | None:
-        """The answer given to this prompt before, unless it proved `wrong`. None if there is none to have."""
+    def secret(self, prompt: str, wrong: str | None = None, scope: str | None = "") -> str | None:
+        """The answer given to this prompt in this `scope` before, unless it proved `wrong`.
+
+        With a scope of None, the answer serves only once. Returns None if there is none to have.
+        """
         with self._asking():
-            if prompt not in self._secrets or (wrong is not None and self._secrets[prompt] == wrong):
-                self._secrets[prompt] = self._ask_secret(prompt)
-            return self._secrets[prompt]
+            if scope is None:
+                return self._ask_secret(prompt)
+            key = scope, prompt
+            if key not in self._secrets or (wrong is not None and self._secrets[key] == wrong):
+                self._secrets[key] = self._ask_secret(prompt)
+            return self._secrets[key]
 
     def tell(self, text: str) -> None:
         if has_terminal():
@@ -64,13 +70,13 @@ class Prompter:
                 self.busy = False
 
     def _ask_secret(self, prompt: str) -> str | None:
-        program = _askpass()
+        program = None if self._closed else _askpass()
         if program is None:
             shown = "\n".join(map(printable, prompt.splitlines()))
             return self._read(shown, echo=False) if has_terminal() else None
         with (
             contextlib.suppress(OSError),
-            subprocess.Popen([program, prompt], stdout=subprocess.PIPE) as asker,
+            subprocess.Popen([program, prompt], stdin=subprocess.DEVNULL, stdout=subprocess.PIPE) as asker,
         ):
             assert asker.stdout is not None
             answer = self._line(asker.stdout.fileno())
@@ -82,11 +88,12 @@ class Prompter:
     def _read(self, prompt: str, *, echo: bool) -> str | None:
         if self._closed:
             return None
-        with open("/dev/tty", "r+b", buffering=0) as terminal:
+        # The terminal's window may be closed at any moment.
+        with contextlib.suppress(OSError, termios.error), open("/dev/tty", "r+b", buffering=0) as terminal:
             before = termios.tcgetattr(terminal)
-            if not echo:
-                silent = [*before[:3], (before[3] & ~termios.ECHO) | termios.ECHONL, *before[4:]]
-                termios.tcsetattr(terminal, termios.TCSAFLUSH, silent)
+            modes = before[3] if echo else (before[3] & ~termios.ECHO) | termios.ECHONL
+            # What was typed before the question is no answer to it.
+            termios.tcsetattr(terminal, termios.TCSAFLUSH, [*before[:3], modes, *before[4:]])
             try:
                 terminal.write(os.fsencode(prompt))
                 answer = self._line(terminal.fileno())
@@ -95,6 +102,7 @@ class Prompter:
                 return answer
             finally:
                 termios.tcsetattr(terminal, termios.TCSANOW, before)
+        return None
 
     def _line(self, fd: int) -> str | None:
         poll = select.poll()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 import pwd
@@ -16,6 +17,8 @@ from ..errors import InputError
 from ..hosts import Host
 from ..spec import ClusterSpec, as_tuple
 from .bootstrap import last_lines
+from .process import kill_group
+from .stream import Abort
 
 _DEFAULT_KEYS = ("~/.ssh/id_rsa", "~/.ssh/id_ecdsa", "~/.ssh/id_ed25519")
 _DEFAULTS = {
@@ -39,6 +42,11 @@ class Settings:
 
     def has(self, key: str) -> bool:
         return self.get(key).lower() not in _OFF
+
+    def allows(self, method: str, switch: str) -> bool:
+        """Whether ssh would try this way to log in, which the setting `switch` can turn off."""
+        preferred = self.get("preferredauthentications") or method
+        return method in preferred.split(",") and self.get(switch).lower() not in ("no", "false")
 
     @property
     def hostname(self) -> str:
@@ -95,7 +103,15 @@ def own_names() -> set[str]:
     return {"localhost", "127.0.0.1", "::1", name, name.partition(".")[0]}
 
 
-def resolve(host: Host, spec: ClusterSpec) -> Settings:
+def is_exposed(key: str) -> bool:
+    """Whether ssh would ignore this private key, as others can read it."""
+    with contextlib.suppress(OSError):
+        status = os.stat(key)
+        return status.st_uid == os.getuid() and status.st_mode & 0o077 != 0 and not key.endswith(".pub")
+    return False
+
+
+def resolve(host: Host, spec: ClusterSpec, abort: Abort) -> Settings:
     """Raises InputError where ssh rejects the options or its configuration."""
     options = list(as_tuple(spec.ssh_option))
     user, port = host.user or spec.ssh_user, host.port or spec.ssh_port
@@ -107,7 +123,7 @@ def resolve(host: Host, spec: ClusterSpec) -> Settings:
     arguments = [word for flag, value in given.items() if value for word in (flag, str(value))]
     arguments += [word for entry in options for word in ("-o", entry)]
     if shutil.which("ssh"):
-        values = _ask_ssh(host.name, arguments, spec.connect_timeout)
+        values = _ask_ssh(host.name, arguments, spec.connect_timeout, abort)
     else:
         named = {"User": user, "Port": port, "IdentityFile": key and f'"{key}"'}
         first = [f"{name} {value}" for name, value in named.items() if value]
@@ -139,21 +155,28 @@ def _readable(file: str | os.PathLike[str], flag: str) -> str:
     return path
 
 
-def _ask_ssh(name: str, arguments: list[str], timeout: float) -> dict[str, list[str]]:
-    try:
-        answer = subprocess.run(
-            ["ssh", "-G", "-T", *arguments, "--", name],
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            timeout=max(timeout, 10),
-            start_new_session=True,
-        )
-    except subprocess.TimeoutExpired:
-        raise InputError(f"`ssh -G {name}` hangs. Look for a `Match exec` in your ssh_config") from None
-    if answer.returncode:
-        raise InputError(f"ssh rejects these settings: {last_lines(os.fsdecode(answer.stderr))}")
+def _ask_ssh(name: str, arguments: list[str], timeout: float, abort: Abort) -> dict[str, list[str]]:
+    with subprocess.Popen(
+        ["ssh", "-G", "-T", *arguments, "--", name],
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        start_new_session=True,
+    ) as ssh:
+        abort.by(lambda: kill_group(ssh.pid))
+        try:
+            answer, errors = ssh.communicate(timeout=max(timeout, 10))
+        except subprocess.TimeoutExpired:
+            kill_group(ssh.pid)
+            raise InputError(f"`ssh -G {name}` hangs. Look for a `Match exec` in your ssh_config") from None
+        finally:
+            abort.by(None)
+    abort.sleep(0)
+    if ssh.returncode:
+        said = re.sub(r"command-line:? line 0", "-o", last_lines(os.fsdecode(errors), 3)).replace("\n", "; ")
+        raise InputError(f"ssh rejects its settings: {said.rstrip('.')}. See `man ssh_config`")
     values: dict[str, list[str]] = {}
-    for line in os.fsdecode(answer.stdout).splitlines():
+    for line in os.fsdecode(answer).splitlines():
         key, _, value = line.partition(" ")
         values.setdefault(key.lower(), []).append(value)
     return values

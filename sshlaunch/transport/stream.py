@@ -35,11 +35,6 @@ class NeedsOpenSsh(Unreachable):
     """Fabric cannot serve this host, and the system's client might. The message is the reason."""
 
 
-def refused(where: str, keys: list[str]) -> str:
-    tried = f"Keys tried: {', '.join(keys)}" if keys else "No key was found"
-    return f"{where} refused the login. {tried}.\nInstall your key with ssh-copy-id, or check --ssh-key and --ssh-user"
-
-
 class Unfit(SshlaunchError):
     """The host was reached, but cannot do what is asked."""
 
@@ -103,6 +98,9 @@ class Stream(abc.ABC):
     def errors(self) -> str:
         """The last of standard error."""
         return self._errors.decode("utf-8", "replace").strip()
+
+    def forget_errors(self) -> None:
+        self._errors = b""
 
     def _keep_errors(self, data: bytes) -> None:
         self._errors = (self._errors + data)[-_TAIL:]

@@ -6,6 +6,7 @@ import contextlib
 import socket
 import time
 
+from . import messages
 from .settings import Settings
 from .stream import Abort, Unreachable
 
@@ -26,9 +27,7 @@ def connect(settings: Settings, timeout: float, abort: Abort) -> socket.socket:
     try:
         addresses = socket.getaddrinfo(settings.hostname, settings.port, family, socket.SOCK_STREAM)
     except (OSError, UnicodeError):
-        raise Unreachable(
-            "the name does not resolve. Check its spelling, or give it a HostName in ssh_config"
-        ) from None
+        raise Unreachable(messages.unresolved(settings)) from None
     deadline = time.monotonic() + timeout
     problem = ""
     for index, (family, kind, protocol, _, address) in enumerate(addresses):
@@ -49,13 +48,10 @@ def connect(settings: Settings, timeout: float, abort: Abort) -> socket.socket:
             connection.close()
             if not isinstance(error, OSError):
                 raise
-            problem = error.strerror or f"no answer within {timeout:g} s (--connect-timeout)"
+            problem = error.strerror or messages.no_answer(timeout)
         else:
             return connection
-    target = "" if settings.hostname == settings.alias else f"{settings.hostname} "
-    raise Unreachable(
-        f"{target}port {settings.port}: {problem}. Check that the host is up and runs sshd there"
-    )
+    raise Unreachable(messages.no_connection(settings, problem))
 
 
 def shut(connection: socket.socket) -> None:
