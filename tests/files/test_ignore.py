@@ -1,0 +1,107 @@
+"""Which files are part of the project. Git itself is the judge of .gitignore."""
+
+import os
+import subprocess
+
+import pytest
+from support import require_program
+
+from sshlaunch.errors import InputError
+from sshlaunch.plan.project import Project
+
+NAMES = [
+    f"{parent}{name}"
+    for parent in ("", "src/", "src/data/", "data/", "data/keep/", "a b/")
+    for name in ("x.py", "m.pt", "best.pt", "build", "#n", "!n", "é ", ".env")
+]
+
+
+@pytest.fixture
+def shipped(monkeypatch, tmp_path):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+
+    def names(path):
+        entries = Project(str(path), str(tmp_path / "runs"), lambda _: None).entries
+        return {entry.path for entry in entries if entry.kind != "folder"}
+
+    return names
+
+
+@pytest.fixture
+def git(tmp_path):
+    env = {"PATH": os.environ["PATH"], "HOME": str(tmp_path), "GIT_CONFIG_NOSYSTEM": "1"}
+
+    def run(path, *args):
+        command = [require_program("git"), "-C", path, "-c", "user.name=t", "-c", "user.email=t@t", *args]
+        return os.fsdecode(subprocess.run(command, env=env, check=True, capture_output=True).stdout)
+
+    return run
+
+
+@pytest.mark.parametrize(
+    "rules",
+    [
+        {".gitignore": "*.pt\n!best.pt\nbuild/\n/x.py\n# comment\n\\#n\n\\!n\né\\ \n"},
+        {".gitignore": "data\n!data/keep\n"},
+        {".gitignore": "/data/*\n!/data/keep/\n*.pt  \n"},
+        {".gitignore": "*.pt\n!src\n!data/keep\n"},
+        {".gitignore": "*\n!*/\n!*.py\n"},
+        {".gitignore": "**/data/*.pt\nsrc/**/x.py\na b/**\n!a b/.env\n"},
+        {".gitignore": "data/**/\n[a-c]*\n?.py\n"},
+        {".gitignore": "*.pt\n", "src/.gitignore": "!data\n!/m.pt\n/x.py\ndata/.env\n"},
+        {".gitignore": "src/data/\n.env\n", ".git/info/exclude": "*.py\n!.env\n", "src/.gitignore": "!x.py"},
+        {".gitignore": "\ufeff*.pt\r\ndata/\r\n"},
+        {".gitignore": "!\n/\n[\n[z-a]\ndata\\\n*.pt\n"},
+    ],
+)
+def test_it_ships_what_git_would_add(project, shipped, git, rules):
+    git(project.path, "init")
+    project.write(dict.fromkeys(NAMES, "") | rules)
+    for path in (project.path, project / "src"):
+        assert shipped(path) == set(git(path, "ls-files", "-zo", "--exclude-standard").split("\0")[:-1])
+
+
+def test_sshlaunchignore_has_the_last_word(project, shipped):
+    rules = {".gitignore": "*.pt\n.*\n", "a/.gitignore": "!*.md\n", ".sshlaunchignore": "*.md\n!small.pt\n"}
+    project.write({"a/big.pt": "", "a/small.pt": "", "a/notes.md": "", **rules})
+    assert shipped(project.path) == {"train.py", "a/small.pt"}
+
+
+def test_git_keys_and_environments_are_never_shipped(project, shipped):
+    never = [
+        ".git/HEAD",
+        "sub/.git",
+        ".ssh/id",
+        "any/pyvenv.cfg",
+        "any/bin/x",
+        "c/conda-meta/x",
+        "__pycache__/x",
+    ]
+    project.write(dict.fromkeys(never, "") | {".sshlaunchignore": "!*\n", "venv/code.py": ""})
+    assert shipped(project.path) == {"train.py", ".sshlaunchignore", "venv/code.py"}
+
+
+def test_a_project_that_the_repository_around_it_ignores_is_shipped(project, shipped, folder):
+    folder(".").write({".git/HEAD": "", ".gitignore": "*\n"})
+    assert shipped(project.path) == {"train.py"}
+
+
+def test_a_worktree_has_the_excludes_of_its_repository(project, shipped, git, folder):
+    tree = folder("tree")
+    git(project.path, "init")
+    git(project.path, "commit", "--allow-empty", "-m", "first")
+    git(project.path, "worktree", "add", tree.path)
+    project.write({".git/info/exclude": "*.pt\n"})
+    assert shipped(tree.write({"m.pt": "", "x.py": ""}).path) == {"x.py"}
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_ignore_files_from_windows_are_read(project, shipped, encoding):
+    project.write({"é.pt": "", ".sshlaunchignore": "é.pt\r\n.*\r\n".encode(encoding)})
+    assert shipped(project.path) == {"train.py"}
+
+
+def test_a_line_that_is_no_pattern_is_named(project, shipped):
+    project.write({".sshlaunchignore": "*.pt\ndata\\\n"})
+    with pytest.raises(InputError, match=r"\.sshlaunchignore, line 2: this is no pattern"):
+        shipped(project.path)
