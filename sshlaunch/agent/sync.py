@@ -1,0 +1,182 @@
+"""A host's side of `--sync`. The supervisor calls `visit`, and then `follow` or `begin` to `commit`.
+
+Two locks guard a folder. Whoever compares or writes has the gate, alone. Whoever runs there shares the
+use lock until the agent ends, and a writer needs that one alone too. The kernel frees both, however we end.
+"""
+
+from __future__ import annotations
+
+import errno
+import fcntl
+import hashlib
+import json
+import os
+import time
+import zlib
+
+from . import manifest
+from .tree import FILE, FOLDER, LINK, OURS, Entry, Tree
+from .wire import Message
+
+# Files wait here until all have come, so that a broken connection leaves the old version whole.
+_INCOMING = f"{OURS}/incoming"
+_DAY_NS = 86400 * 10**9
+
+
+class _Visit:
+    def __init__(self, root: str, token: str) -> None:
+        self.tree = Tree(root)
+        self.tree.make_folder(OURS)
+        self.tree.make_folder(_INCOMING)
+        self.card = f"{OURS}/visit-{token}"
+        self.gate = self.tree.open(f"{OURS}/gate.lock", os.O_RDWR | os.O_CREAT)
+        self.use = self.tree.open(f"{OURS}/use.lock", os.O_RDWR | os.O_CREAT)
+        self.can_lock = True
+        self.listing: dict[int, bytes] = {}
+        self.wanted: list[Entry] = []
+
+    def lock(self, fd: int, how: int) -> bool:
+        try:
+            fcntl.flock(fd, how)
+        except (BlockingIOError, PermissionError):
+            return False
+        except OSError as error:
+            if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
+                raise
+            self.can_lock = False
+        return True
+
+
+_visit: _Visit
+
+
+def visit(folder: str, mode: int, token: str) -> str:
+    """Find this host's role: "source" if the folder is the user's own, else "lead" or "follow".
+
+    Of the hosts that share a disk, one is first to leave a card with this sync's token. A lasting id would
+    not do: it is copied with the disk when a machine is cloned.
+    """
+    global _visit
+    root = os.path.abspath(os.path.expanduser(folder))
+    if os.path.exists(os.path.join(root, f"{OURS}-{token}")):
+        return "source"
+    os.makedirs(root, mode | 0o700, exist_ok=True)
+    _visit = _Visit(root, token)
+    try:
+        os.close(_visit.tree.open(_visit.card, os.O_WRONLY | os.O_CREAT | os.O_EXCL))
+    except FileExistsError:
+        return "follow"
+    return "lead"
+
+
+def follow() -> bool:
+    """Use the folder as it is, if a host on the same disk has brought it up to date."""
+    is_done = _visit.tree.read(_visit.card, 0, 1) != b""
+    return is_done and _visit.lock(_visit.use, fcntl.LOCK_SH | fcntl.LOCK_NB)
+
+
+def listing(offset: int, data: bytes) -> None:
+    _visit.listing[offset] = data
+
+
+def begin(keep_locked: bool) -> Message:
+    """Compare. The "state" is "ready", "busy", or "stale" with the numbers of the "needed" files.
+
+    With `keep_locked`, a stale folder stays ours alone, for `put` and `commit`.
+    """
+    if not _visit.wanted:
+        packed = b"".join(data for _, data in sorted(_visit.listing.items()))
+        _visit.wanted = [Entry(*fields) for fields in json.loads(zlib.decompress(packed))]
+    _visit.lock(_visit.gate, fcntl.LOCK_EX)
+    difference = manifest.Difference(_visit.tree, _visit.wanted)
+    if not difference.changes:
+        return _finish(difference, difference.lasting)
+    if not _visit.lock(_visit.use, fcntl.LOCK_EX | fcntl.LOCK_NB):
+        release()
+        return {"state": "busy", "changes": difference.changes[:100], "count": len(difference.changes)}
+    files = {_staged(entry): entry for entry in difference.put if entry.kind == FILE}
+    for name in _visit.tree.names(_INCOMING):
+        path = f"{_INCOMING}/{name}"
+        if path in files and _has_come(files[path]):
+            del files[path]
+        else:
+            _visit.tree.remove(path)
+    if not keep_locked:
+        release()
+    needed = set(files.values())
+    return {"state": "stale", "needed": [n for n, entry in enumerate(_visit.wanted) if entry in needed]}
+
+
+def put(pieces: list[list[int]], data: bytes = b"") -> None:
+    _visit.tree.write([(_staged(_visit.wanted[n]), offset, length) for n, offset, length in pieces], data)
+
+
+def commit() -> Message:
+    """The "state" is "ready", or "differs" with the "path" of a file that came with other content."""
+    tree = _visit.tree
+    # Anew, because an upload can take long enough for a file to appear that is not ours.
+    difference = manifest.Difference(tree, _visit.wanted)
+    added = []
+    for entry in difference.put:
+        staged = _staged(entry)
+        if entry.kind == LINK:
+            tree.make_link(staged, entry.content)
+        elif entry.kind == FILE:
+            if tree.look(staged) is None:
+                raise OSError(f"{entry.path} was changed there during the sync. Try again")
+            if not _has_come(entry):
+                return {"state": "differs", "path": entry.path}
+            tree.set_mode(entry._replace(path=staged))
+        found = tree.look(staged) if entry.kind == FILE else None
+        added.append(entry._replace(mtime_ns=found.mtime_ns if found else 0))
+    # First, so that wherever we are cut short, the next sync knows both versions for ours.
+    manifest.save(tree, dict.fromkeys([*difference.records, *added]))
+    for entry in difference.remove.values():
+        tree.remove(entry.path, entry.kind)
+    for entry in difference.put:
+        if entry.kind == FOLDER:
+            tree.make_folder(entry.path, 0o700)
+            tree.set_mode(entry)
+        else:
+            tree.move(_staged(entry), entry.path)
+    for entry in difference.chmod:
+        tree.set_mode(entry)
+    return _finish(difference, difference.lasting + added)
+
+
+def release() -> None:
+    _visit.lock(_visit.use, fcntl.LOCK_UN)
+    _visit.lock(_visit.gate, fcntl.LOCK_UN)
+
+
+def leave() -> None:
+    """Take our card away, and those of syncs that were cut short long ago."""
+    tree = _visit.tree
+    tree.remove(_visit.card)
+    for name in tree.names(OURS):
+        card = tree.look(f"{OURS}/{name}") if name.startswith("visit-") else None
+        if card is not None and card.mtime_ns < time.time_ns() - _DAY_NS:
+            tree.remove(card.path)
+
+
+def _finish(difference: manifest.Difference, records: list[Entry]) -> Message:
+    if difference.changes or set(records) != set(difference.records):
+        manifest.save(_visit.tree, records)
+    for name in _visit.tree.names(_INCOMING):
+        _visit.tree.remove(f"{_INCOMING}/{name}")
+    _visit.lock(_visit.use, fcntl.LOCK_SH)
+    _visit.tree.write([(_visit.card, 0, 1)], b"!")
+    _visit.lock(_visit.gate, fcntl.LOCK_UN)
+    removed = [entry for entry in difference.remove.values() if entry.kind != FOLDER]
+    return {"state": "ready", "kept": difference.kept, "removed": len(removed), "locked": _visit.can_lock}
+
+
+def _staged(entry: Entry) -> str:
+    """Named so that the next sync finds what an interrupted one has brought."""
+    return f"{_INCOMING}/{hashlib.sha256(os.fsencode(entry.path)).hexdigest()[:32]}"
+
+
+def _has_come(entry: Entry) -> bool:
+    found = _visit.tree.look(_staged(entry))
+    whole = found is not None and (found.kind, found.size) == (FILE, entry.size)
+    return whole and _visit.tree.digest(_staged(entry), entry.size) == entry.content

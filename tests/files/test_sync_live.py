@@ -1,0 +1,137 @@
+"""--sync beside other runs, when it is cut short, and for hosts that join late."""
+
+import os
+import signal
+import sys
+
+import pytest
+from support import wait_for
+from support.scripts import lines_of, ready
+
+WAITS = """
+import os, time
+print("ready", os.getpid())
+while not os.path.exists("finish"):
+    time.sleep(0.02)
+"""
+
+# Syncs zeta, edits a file, then syncs zeta dialled anew and alpha, which has a folder of its own.
+JOINS_LATE = """
+import sys
+from sshlaunch.events import Outcome
+from sshlaunch.plan.request import read_request
+from sshlaunch.run import Run
+from sshlaunch.spec import ClusterSpec
+from sshlaunch.supervisor.sync import sync
+
+config, hosts, edited = sys.argv[1:]
+request = read_request(ClusterSpec(ssh_config=config, hosts=hosts, sync=True))
+
+async def work(supervisor):
+    fleet = supervisor.fleet
+    for hosts in (request.pool.hosts[:1], request.pool.hosts):
+        await fleet.connect(hosts)
+        for host, error in await sync(supervisor, request, fleet.alive):
+            print(host.label, error)
+        with open(edited, "w") as file:
+            file.write("print('version 2')\\n")
+    return Outcome("succeeded", 0)
+
+run = Run(request, work, None)
+run.wait()
+run.outcome
+"""
+
+
+def test_code_is_not_changed_under_a_live_run(sync, project, copy):
+    project.write({"waits.py": WAITS})
+    both = "zeta:1,alpha:1"
+    first, second = sync(script="waits.py", hosts=both), sync(script="waits.py", hosts="alpha:1,zeta:1")
+    ready(first, 2), ready(second, 2)
+    assert (first.err + second.err).count("sent 2 files") == 1
+
+    project.write({"train.py": "print('version 2')\n"})
+    first.send(signal.SIGINT)
+    first.wait()
+    refused = sync(hosts=both).wait()
+    assert refused.returncode == 255
+    assert "a run that is still alive uses it, and this one would change train.py" in refused.err
+    assert "--workdir" in refused.err and "2 hosts" in refused.err
+    assert copy.read()["train.py"] == "print('version 1')\n"
+
+    (copy / "finish").touch()
+    assert second.wait().returncode == 0
+    assert lines_of(sync().wait(), 0) == ["version 2"]
+
+
+def test_a_killed_launcher_leaves_no_lock(sync, project, cluster):
+    project.write({"waits.py": WAITS})
+    run = sync(script="waits.py")
+    ready(run, 1)
+    run.send(signal.SIGKILL)
+    wait_for(lambda: not cluster.processes())
+    project.write({"train.py": "print('version 2')\n"})
+    assert lines_of(sync().wait(), 0) == ["version 2"]
+
+
+def test_ctrl_c_leaves_the_old_version_and_the_next_sync_goes_on(sync, launch, project, copy, tampered):
+    assert sync().wait().returncode == 0
+    before = copy.read()
+    project.write({"a": os.urandom(256 * 1024), "b": os.urandom(10**6), "train.py": "print('version 2')\n"})
+    stalling = """
+        def put(pieces, data, plain=put):
+            if pieces[0][0]:
+                time.sleep(600)
+            plain(pieces, data)
+    """
+    run = sync(*tampered("sync", stalling), start=launch.terminal)
+    run.wait_for("syncing: 262.1 kB of 1.3 MB")
+    run.type("\x03")
+    assert run.wait(5).returncode == 130
+    assert copy.read() == before
+    assert "sent 2 files (1.0 MB)" in sync().wait().err
+    assert copy.read() == project.read()
+    assert not os.listdir(copy / ".sshlaunch-sync/incoming")
+
+
+def test_a_host_that_dies_between_two_files_is_mended(sync, project, copy, tampered):
+    project.write({"a": "1", "b": "1"})
+    assert sync().wait().returncode == 0
+    project.write({"a": "2", "b": "2"})
+    dying = """
+        def move(self, path, new_path, plain=Tree.move):
+            os._exit(1) if new_path == "b" else plain(self, path, new_path)
+        Tree.move = move
+    """
+    assert sync(*tampered("sync", dying)).wait().returncode == 255
+    assert (copy.read()["a"], copy.read()["b"]) == ("2", "1")
+    project.write({"a": "3", "b": "3"})
+    assert "warning" not in sync().wait().err
+    assert copy.read() == project.read()
+
+
+def test_a_disk_without_locks_is_used_with_a_warning(sync, tampered):
+    lockless = """
+        def flock(*_):
+            raise OSError(errno.ENOSYS, "not implemented")
+        fcntl.flock = flock
+    """
+    run = sync(*tampered("sync", lockless)).wait()
+    assert run.returncode == 0
+    assert "has no locks" in run.err
+
+
+@pytest.mark.parametrize("edited", ["new.py", "train.py"])
+def test_a_late_host_gets_what_the_run_began_with_or_fails(launch, cluster, project, folder, edited):
+    zeta, alpha, before = folder("zeta"), folder("alpha"), project.read()
+    hosts = f"zeta workdir={zeta.path}\nalpha workdir={alpha.path}"
+    program = [sys.executable, "-c", JOINS_LATE]
+    run = launch.run(cluster.ssh_config, hosts, edited, program=program, cwd=project.path)
+    assert run.returncode == 0
+    assert zeta.read() == before
+    if edited == "new.py":
+        assert (run.out, alpha.read()) == ("", before)
+    else:
+        assert run.out.startswith("alpha cannot sync")
+        assert "train.py has changed on this machine since the run began" in run.out
+        assert alpha.read() == {}
