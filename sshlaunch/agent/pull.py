@@ -1,0 +1,110 @@
+"""A host's side of `pull`: list a file or a folder, and read out what the supervisor asks for."""
+
+from __future__ import annotations
+
+import os
+
+from .tree import FILE, FOLDER, LINK, OURS, Entry, Tree, describe, portable_target
+from .wire import Message
+
+# A page is what the supervisor holds, and what an interrupted pull loses.
+_PAGE_ENTRIES, _PAGE_BYTES = 1000, 64 << 20
+
+_root = ""
+# Paths are relative to the root, which comes first and has the path "".
+_entries: list[Entry] = []
+_cut_short: set[int] = set()
+
+
+def find(places: list[str]) -> Message:
+    """List the first of these that exists. The "root" is None if none does."""
+    global _root
+    for choice, place in enumerate(map(os.path.expanduser, places)):
+        try:
+            top = describe("", os.stat(place))
+        except (FileNotFoundError, NotADirectoryError):
+            continue
+        _root = os.path.abspath(place) if ".." not in place.split("/") else os.path.realpath(place)
+        unreadable = _list(top)
+        size = sum(entry.size for entry in _entries)
+        return {"root": _root, "choice": choice, "size": size, "unreadable": unreadable}
+    return {"root": None}
+
+
+def page(start: int) -> list[Entry]:
+    entries, size = [], 0
+    for entry in _entries[start : start + _PAGE_ENTRIES]:
+        entries.append(entry)
+        size += entry.size
+        if size >= _PAGE_BYTES:
+            break
+    return entries
+
+
+def read(pieces: list[list[int]]) -> bytes:
+    """Always as many bytes as were asked for. `changed` tells which of them are no good."""
+    parts = []
+    for number, offset, length in pieces:
+        tree, path = _locate(number)
+        try:
+            data = tree.read(path, offset, length)
+        except FileNotFoundError:
+            data = b""
+        if len(data) < length:
+            _cut_short.add(number)
+        parts.append(data.ljust(length, b"\0"))
+    return b"".join(parts)
+
+
+def changed(numbers: list[int]) -> dict[str, str]:
+    """Those files that are not as they were listed, each with the digest of what it begins with now."""
+    digests = {}
+    for number in numbers:
+        tree, path = _locate(number)
+        then, now = _entries[number], tree.look(path)
+        if now is None or now.kind != FILE or number in _cut_short:
+            digests[str(number)] = ""
+        elif (now.size, now.mtime_ns) != (then.size, then.mtime_ns):
+            digests[str(number)] = tree.digest(path, then.size)
+    return digests
+
+
+def _locate(number: int) -> tuple[Tree, str]:
+    if _entries[number].path:
+        return Tree(_root), _entries[number].path
+    # The user named this file, so a link to it is followed.
+    folder, name = os.path.split(os.path.realpath(_root))
+    return Tree(folder), name
+
+
+def _list(top: Entry) -> list[str]:
+    """Fill `_entries`, a folder before what is in it. Returns the paths that we may not read."""
+    unreadable, waiting = [], [top]
+    while waiting:
+        entry = waiting.pop()
+        place = os.path.join(_root, entry.path) if entry.path else _root
+        access = {FILE: os.R_OK, FOLDER: os.R_OK | os.X_OK}.get(entry.kind)
+        if access and not os.access(place, access):
+            unreadable += [place] if os.path.exists(place) else []
+            continue
+        _entries.append(entry)
+        if entry.kind == FOLDER:
+            waiting += _children(entry.path, place)
+    return unreadable
+
+
+def _children(path: str, place: str) -> list[Entry]:
+    """A running job may delete an old checkpoint at any moment."""
+    try:
+        names = sorted((name for name in os.listdir(place) if not name.startswith(OURS)), reverse=True)
+    except FileNotFoundError:
+        return []
+    entries = []
+    for name in names:
+        try:
+            entry = describe(os.path.join(path, name), os.lstat(os.path.join(place, name)))
+            target = portable_target(os.path.join(place, name), _root) if entry.kind == LINK else ""
+        except FileNotFoundError:
+            continue
+        entries.append(entry._replace(content=target))
+    return entries
