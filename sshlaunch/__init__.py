@@ -14,25 +14,30 @@ __all__ = [
     "SshlaunchError",
     "cmd_load_hyperparam",
     "fetch_hostfile",
+    "is_distributed_worker",
+    "launch_cmd",
     "launch_dist",
+    "launch_fn",
+    "maybe_run_training",
     "start",
 ]
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from .api import Job, cmd_load_hyperparam, fetch_hostfile, launch_dist, start
+    from .api import Job, cmd_load_hyperparam, fetch_hostfile, launch_cmd, launch_dist, launch_fn, start
     from .errors import SshlaunchError
     from .hosts import ResourcePool
     from .results import JobFailed, RunResult
+    from .selflaunch import is_distributed_worker, maybe_run_training
 else:
 
     def __getattr__(name):
         # On first use, so that `sshlaunch --help` does not pay for the supervisor.
         if name not in __all__:
             raise AttributeError(f"module 'sshlaunch' has no attribute {name!r}")
-        from . import api
+        from . import api, selflaunch
 
-        return getattr(api, name)
+        return getattr(api if hasattr(api, name) else selflaunch, name)
 
     def __dir__():
         return [*__all__, "__version__"]

@@ -17,7 +17,7 @@ from .plan import hparams
 from .plan.request import read_job
 from .results import JobFailed, RunResult
 from .run import Run
-from .spec import File, JobSpec
+from .spec import CommandSpec, File, FunctionSpec, JobSpec
 
 _P = ParamSpec("_P")
 _S = TypeVar("_S")
@@ -110,13 +110,39 @@ def start(spec: JobSpec) -> Job:
     return _start(spec)
 
 
+@_takes(FunctionSpec)
+def launch_fn(spec: FunctionSpec) -> list[Any]:
+    """Call `fn(*args, **kwargs)` on every rank, and return the values in rank order.
+
+    A rank's exception is the cause of the JobFailed that this raises. The keywords are `launch_dist`'s.
+    """
+    _refuse_nesting(spec.allow_nested)
+    run, call = launch.start_function(spec)
+    with Job(run, check=False) as job:
+        result = job.wait()
+    if result.reason != "succeeded":
+        raise JobFailed(run.summary, result) from call.error()
+    return call.values()
+
+
 def _start(spec: JobSpec) -> Job:
-    if not spec.allow_nested and {"RANK", "LOCAL_RANK", "WORLD_SIZE"} <= os.environ.keys():
+    _refuse_nesting(spec.allow_nested)
+    return Job(launch.start_job(read_job(spec)), spec.check)
+
+
+def _refuse_nesting(allowed: bool) -> None:
+    if not allowed and {"RANK", "LOCAL_RANK", "WORLD_SIZE"} <= os.environ.keys():
         raise SshlaunchError(
             f"this process is rank {os.environ['RANK']} of a job already, so launching here could repeat for "
             "ever. Launch only where RANK is not set, or pass allow_nested=True"
         )
-    return Job(launch.start_job(read_job(spec)), spec.check)
+
+
+@_takes(CommandSpec)
+def launch_cmd(spec: CommandSpec) -> RunResult:
+    """Run a shell command on every host, or with no hosts on this machine. It ends as `launch_dist` does."""
+    with Job(launch.start_command(spec), spec.check) as job:
+        return job.wait()
 
 
 def fetch_hostfile(hostfile_path: File) -> ResourcePool:

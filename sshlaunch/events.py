@@ -15,7 +15,7 @@ Stack = tuple[tuple[str, int, str], ...]
 
 @dataclass(frozen=True)
 class StateChanged:
-    """`state` is connect, check, start, watch or stop."""
+    """`state` is connect, check, start, watch, stop or restart."""
 
     state: str
 
@@ -97,6 +97,8 @@ class Outcome:
     unclean: tuple[Problem, ...] = ()
     # What ended the run, in a few words, where the reason alone does not say.
     cause: str = ""
+    # The run's attempts, this one included. Only a run's last outcome has them.
+    attempts: tuple[Outcome, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -104,5 +106,22 @@ class AttemptEnded:
     outcome: Outcome
 
 
-Event = StateChanged | Progress | Notice | AttemptStarted | RankStarted | Output | RankExited | AttemptEnded
+@dataclass(frozen=True)
+class Restarting:
+    """The attempt that came out so is not the last."""
+
+    outcome: Outcome
+
+
+Event = (
+    StateChanged
+    | Progress
+    | Notice
+    | AttemptStarted
+    | RankStarted
+    | Output
+    | RankExited
+    | AttemptEnded
+    | Restarting
+)
 Emit = Callable[[Event], None]

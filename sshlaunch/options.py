@@ -31,10 +31,14 @@ class Option:
 
 def option(default: _T, group: str, check: Check, usage: str, text: str, *, repeat: bool = False) -> _T:
     """A field. `usage` holds the flags and then, unless it is a switch, the name of the value."""
-    flags = tuple(word for word in usage.split() if word.startswith("-"))
-    metavar = "".join(word for word in usage.split() if word not in flags)
+    flags, metavar = split_usage(usage)
     declared = Option(group, each(check) if repeat else check, metavar, text, flags, repeat)
     return dataclasses.field(default=default, metadata={"option": declared})
+
+
+def split_usage(usage: str) -> tuple[tuple[str, ...], str]:
+    flags = tuple(word for word in usage.split() if word.startswith("-"))
+    return flags, "".join(word for word in usage.split() if word not in flags)
 
 
 def alias(name: str) -> Any:
@@ -51,7 +55,9 @@ def check_all(spec: Any) -> None:
     for other, name in declared(spec, "alias").items():
         if getattr(spec, other) is not None:
             if getattr(spec, name) not in (None, getattr(spec, other)):
-                raise InputError(f"{other} is another name for {name}, and their values differ. Give only one")
+                raise InputError(
+                    f"{other} is another name for {name}, and their values differ. Give only one"
+                )
             object.__setattr__(spec, name, getattr(spec, other))
             object.__setattr__(spec, other, None)
     for name, entry in declared(spec).items():

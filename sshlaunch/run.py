@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import atexit
+import contextlib
+import functools
 import signal
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
-from . import signals
+from . import control, signals
 from .events import Notice, Outcome
 from .plan.request import Request
 from .report import diagnosis
-from .report.console import Console
+from .report.console import Console, Style
 from .report.folder import RunFolder
 from .report.reporter import Reporter
 from .results import RankResult, RunResult
@@ -29,26 +31,30 @@ class Run:
         request: Request[ClusterSpec],
         work: Work,
         about: Mapping[str, Any] | None,
-        *,
-        shown_ranks: frozenset[int] | None = None,
-        by_host: bool = False,
+        style: Style | None = None,
+        on_up: Callable[[str], None] | None = None,
     ) -> None:
         spec = request.spec
         self.folder = RunFolder.new(spec.log_dir)
         self._stored = None if about is None else self.folder
-        self._console = Console(
-            quiet=spec.quiet, verbose=spec.verbose, shown_ranks=shown_ranks, by_host=by_host
-        )
+        self._console = Console(style or Style(), quiet=spec.quiet, verbose=spec.verbose)
+        self._held = contextlib.ExitStack()
         try:
-            self._reporter = Reporter(self._console, self._stored, about or {})
+            # Before the record appears, or the run would be seen with no sign of life.
+            listening = control.listening(self.folder.control)
+            self._control = self._held.enter_context(listening) if self._stored else None
+            announce = on_up and functools.partial(on_up, self.folder.run_id)
+            self._reporter = Reporter(self._console, self._stored, about or {}, announce)
         except BaseException:
+            self._held.close()
             self._console.close(lambda: None)
             raise
         for level, text in request.notes:
             self._reporter.emit(Notice(level, text))
-        self._supervisor = Supervisor(
-            request, self.folder.run_id, str(self.folder.path), work, self._reporter.emit, self._console.hush
-        )
+        log_dir = str(self._stored.path) if self._stored else None
+        emit, hush = self._reporter.emit, self._console.hush
+        self._supervisor = Supervisor(request, self.folder.run_id, log_dir, work, emit, hush)
+        self._supervisor.on_stop_order = functools.partial(self.deliver, signal.SIGTERM)
         self._outcome = Outcome("unfit", 255)
         self._error: BaseException | None = None
         self.summary = ""
@@ -83,16 +89,22 @@ class Run:
             self._thread.join()
         return received
 
-    def result(self) -> RunResult:
+    @property
+    def outcome(self) -> Outcome:
         """Of a run that is over. Raises what kept the supervisor from finishing, such as bad SSH options."""
         if self._error is not None:
             raise self._error
-        outcome, plan = self._outcome, self._outcome.plan
-        codes = {ended.rank: ended.returncode for ended in outcome.exits}
-        ranks = () if plan is None else tuple(
-            RankResult(rank, host, codes.get(rank), *(self.folder.log(plan.attempt, rank, s) for s in ("out", "err")))
-            for rank, host in plan.hosts.items()
-        )  # fmt: skip
+        return self._outcome
+
+    def result(self) -> RunResult:
+        outcome = self.outcome
+        last = outcome.attempts[-1] if outcome.attempts else outcome
+        plan, codes = last.plan, {ended.rank: ended.returncode for ended in last.exits}
+        log = functools.partial(self.folder.log, plan.attempt if plan else 0)
+        ranks = tuple(
+            RankResult(rank, host, codes.get(rank), log(rank, "out"), log(rank, "err"))
+            for rank, host in (plan.hosts.items() if plan else ())
+        )
         return RunResult(
             run_id=self.folder.run_id,
             returncode=outcome.returncode,
@@ -102,13 +114,13 @@ class Run:
             culprit=next(
                 (rank for rank in ranks if outcome.culprit and rank.rank == outcome.culprit.rank), None
             ),
-            attempts=0 if plan is None else plan.attempt + 1,
+            attempts=len(outcome.attempts),
         )
 
     def _conduct(self) -> None:
         report = diagnosis.Report("", "")
         try:
-            self._outcome = self._supervisor.run()
+            self._outcome = self._supervisor.run(self._control)
             report = diagnosis.explain(self._outcome, self._stored)
             self.summary = report.summary
         except BaseException as error:
@@ -117,6 +129,7 @@ class Run:
             try:
                 self._reporter.close(self._outcome, report)
             finally:
+                self._held.close()
                 atexit.unregister(self._stop_at_exit)
                 self._over.set()
 

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
+from typing import Any
 
 from .errors import InputError
 from .options import alias, check_all, choice, integer, option, seconds, switch, text, word
@@ -46,7 +47,7 @@ class ClusterSpec:
     wrap: str | None = option(None, SETUP, text, "--wrap COMMAND",
         "run everything inside this: 'docker exec -i box'")
     sync: bool = option(False, SETUP, switch, "--sync",
-        "ship the current folder to the hosts, and work in that copy")
+        "work in a copy of the current folder, which is shipped to the hosts")
 
     ssh_config: File | None = option(None, SSH, text, "-F --ssh-config FILE", "instead of ~/.ssh/config")
     ssh_option: Mapping[str, object] | Sequence[str] = option((), SSH, text, "-o --ssh-option K=V",
@@ -56,8 +57,8 @@ class ClusterSpec:
     ssh_key: File | None = option(None, SSH, text, "--ssh-key FILE", "a private key to try first")
     connect_timeout: float = option(15.0, SSH, seconds(0.1), "--connect-timeout SECONDS",
         "give up on reaching a host after this long")
-    transport: str = option("auto", SSH, choice("auto", "fabric", "openssh"), "--transport NAME",
-        "fabric, openssh (the system's ssh), or auto: openssh only for hosts that need it")
+    transport: str = option("auto", SSH, choice("auto", "fabric", "openssh", "srun"), "--transport NAME",
+        "fabric, openssh (the system's ssh), srun, or auto, which picks for each host")
 
     grace: float = option(30.0, SUPERVISION, seconds(0), "--grace SECONDS",
         "time between the stop signal and SIGKILL")
@@ -114,11 +115,27 @@ class JobOptions(GroupSpec):
         "--local-rank-arg NAME", "dash passes --local-rank=N, underscore --local_rank=N, none neither")
     no_local_rank: bool = option(False, PROGRAM, switch, "--no-local-rank", "the same as --local-rank-arg none")
 
+    preload: str | Sequence[str] = option((), PROGRAM, text, "--preload MODULES",
+        "import these once on each host, and fork the ranks from there: 'torch'", repeat=True)
+
+    node_rank: int | None = option(None, NETWORK, integer(0, 10**6), "--node-rank N",
+        "start only this node, here, for platforms that run one command on each host")
+    no_ssh: bool = option(False, NETWORK, switch, "--no-ssh", "accepted beside --node-rank")
+
+    max_restarts: int = option(0, SUPERVISION, integer(0, 10**6), "--max-restarts N",
+        "restart all ranks after a failure; hosts beyond --num-nodes stand by as spares")
     hang_timeout: float | None = option(None, SUPERVISION, seconds(0.1), "--hang-timeout SECONDS",
         "when no rank has written for this long, show their stacks and stop")
 
     show_ranks: str | Sequence[int] = option((), OUTPUT, text, "--show-ranks LIST",
         "whose output to show: all, or 0,4-7. Logs keep everything", repeat=True)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.no_ssh and self.node_rank is None:
+            raise InputError("--no-ssh starts only this node, and must know which that is. Add --node-rank N")
+        if self.preload and self.no_python:
+            raise InputError("--preload forks a Python process, so it cannot go with --no-python. Drop one of them")
 # fmt: on
 
 
@@ -131,6 +148,23 @@ class JobSpec(JobOptions):
     training_paras: str | Sequence[object] | None = None
     check: bool = True
     allow_nested: bool = False
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class FunctionSpec(JobOptions):
+    fn: Callable[..., Any]
+    args: Sequence[Any] = ()
+    kwargs: Mapping[str, Any] | None = None
+    _: KW_ONLY
+    allow_nested: bool = False
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class CommandSpec(ClusterSpec):
+    run_cmd: str | Sequence[object]
+    _: KW_ONLY
+    fold: bool = option(False, OUTPUT, switch, "-b --fold", "show identical output once, at the end")
+    check: bool = True
 
 
 def as_tuple(value: object) -> tuple[str, ...]:

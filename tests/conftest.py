@@ -1,6 +1,9 @@
 """The fixtures of the test rig. What they are made of is in tests/support."""
 
+import os
+import shutil
 import signal
+import subprocess
 import textwrap
 
 import pytest
@@ -138,3 +141,12 @@ def script(tmp_path):
         return path
 
     return write
+
+
+@pytest.fixture
+def python38():
+    """The oldest interpreter that a host may have."""
+    candidates = [os.environ.get("SSHLAUNCH_TEST_PYTHON38"), shutil.which("python3.8")]
+    works = [p for p in candidates if p and subprocess.run([p, "-V"], capture_output=True).returncode == 0]
+    require(works, "needs python3.8 on PATH, or its path in SSHLAUNCH_TEST_PYTHON38")
+    return works[0]

@@ -13,6 +13,7 @@ from .callers import Callers, write_file
 from .child import Child
 from .loop import Callback, Loop
 from .pipes import OutputPipe
+from .preload import Warm
 from .stacks import Hook
 from .uplink import Uplink
 from .wire import Message
@@ -21,6 +22,8 @@ from .wire import Message
 _LINGER_AFTER_STOP = 0.5
 _LINGER_AFTER_SUCCESS = 3.0
 _POLL = 0.02
+# Each attempt has a new torchrun, which knows nothing of the others.
+_NOT_TORCHRUNS = ("TORCHELASTIC_RESTART_COUNT", "TORCHELASTIC_MAX_RESTARTS", "TORCHELASTIC_ERROR_FILE")
 
 
 class Attempt:
@@ -33,17 +36,20 @@ class Attempt:
         order: Message,
         scratch: str,
         sources: dict[str, str],
+        warm: Warm | None,
         done: Callback,
     ) -> None:
         self._loop = loop
         self._uplink = uplink
         self._order = order
+        self._warm = warm
+        self._spare = warm.pid if warm else None
         self._on_done = done
         self._env = {**os.environ, **order["env"]}
         self._ranks: dict[int, Child] = {}
         self._launcher: Child | None = None
         self._launcher_env: dict[str, str] = {}
-        self._shims: set[int] = set()
+        self._shims: dict[int, socket.socket] = {}
         self._oom_kills = machine.oom_kills()
         self._stop_signal: int | None = None
         self._released = False
@@ -79,6 +85,11 @@ class Attempt:
             self._signal_groups(number)
             # The supervisor's own order comes first, and is announced. This is for when it cannot.
             self._loop.later(self._order["grace"] + 0.5, self.kill)
+
+    def dismiss(self) -> None:
+        """Let torchrun see its ranks succeed, so that it waits for the other nodes and then exits."""
+        for connection in self._shims.values():
+            connection.close()
 
     def release(self) -> None:
         """No other host needs this one any more: clean up as soon as the ranks are gone."""
@@ -120,19 +131,21 @@ class Attempt:
 
     def _on_call(self, message: Message, connection: socket.socket) -> None:
         if message["type"] == "hook":
-            replaced = self.hooks.get(message["rank"])
-            self.hooks[message["rank"]] = Hook(message["pid"], connection)
+            rank = self._order["ranks"][0]["rank"] + message["local_rank"]
+            replaced = self.hooks.get(rank)
+            self.hooks[rank] = Hook(message["pid"], connection)
             if replaced is not None:
                 replaced.connection.close()
             return
-        self._shims.add(message["pid"])
+        self._shims[message["pid"]] = connection
         if not self._ending:
-            added = {name: value for name, value in message["env"].items() if name not in self._launcher_env}
-            self._start_rank(self._order["ranks"][int(message["env"]["LOCAL_RANK"])], added)
+            changed = dict(message["env"].items() - self._launcher_env.items())
+            from_launcher = {name: value for name, value in changed.items() if name not in _NOT_TORCHRUNS}
+            self._start_rank(self._order["ranks"][int(message["env"]["LOCAL_RANK"])], from_launcher)
 
     def _start_rank(self, rank: Message, from_launcher: dict[str, str]) -> None:
-        env = {**self._env, **from_launcher, **rank["env"]}
-        if self._order["hook"]:
+        env = {**self._env, **rank["env"], **from_launcher}
+        if self._order["hook"] and self._warm is None:
             env["PYTHONPATH"] = os.pathsep.join(
                 filter(None, [self._callers.hook_folder, env.get("PYTHONPATH")])
             )
@@ -141,7 +154,7 @@ class Attempt:
             OutputPipe(self._loop, self._uplink, {**header, "stream": name}) for name in ("out", "err")
         )
         try:
-            child = Child(rank["command"], env, self._order["folder"], out, err)
+            child = Child(rank["command"], env, self._order["folder"], out, err, self._warm)
         except OSError as error:
             self._send("started", rank=rank["rank"], pid=None)
             self._send_exit(rank["rank"], 127, False, "", f"could not start {rank['command'][0]}: {error}")
@@ -156,15 +169,13 @@ class Attempt:
 
     def _poll(self) -> None:
         now = time.monotonic()
-        for pid, returncode in processes.reap():
-            self.on_exit(pid, returncode)
         if self._kill_deadline is not None:
-            left = processes.kill_descendants()
+            left = processes.kill_descendants(self._spare)
             if not (left or self._living()) or now > self._kill_deadline:
                 self._finish(left)
                 return
         elif not self._living():
-            left = processes.descendants()
+            left = processes.descendants(self._spare)
             if not left:
                 self._finish([])
                 return
@@ -184,7 +195,7 @@ class Attempt:
     def _sweep(self, left: list[processes.Process]) -> None:
         linger = _LINGER_AFTER_SUCCESS if self._stop_signal is None else _LINGER_AFTER_STOP
         self._sweep_deadline = time.monotonic() + min(linger, self._order["grace"])
-        ours = self._shims | ({self._launcher.pid} if self._launcher else set())
+        ours = set(self._shims) | ({self._launcher.pid} if self._launcher else set())
         for process in left:
             if process.pid in ours or process.parent in ours:
                 processes.send(process.pid, signal.SIGKILL)

@@ -6,18 +6,30 @@ import os
 import subprocess
 
 from .pipes import OutputPipe
+from .preload import Warm
 
 
 class Child:
-    """Raises OSError if the program cannot be started."""
+    """A new program, or with `warm` a fork of that. Raises OSError if it cannot be started."""
 
     def __init__(
-        self, command: list[str], env: dict[str, str], folder: str, out: OutputPipe, err: OutputPipe
+        self,
+        command: list[str],
+        env: dict[str, str],
+        folder: str,
+        out: OutputPipe,
+        err: OutputPipe,
+        warm: Warm | None = None,
     ) -> None:
         self.out = out
         self.err = err
+        self.alive = True
         self.signalled = False
+        self._process: subprocess.Popen[bytes] | None = None
         try:
+            if warm is not None:
+                self.pid = warm.fork(command, env, out.child_end, err.child_end)
+                return
             self._process = subprocess.Popen(
                 command,
                 env=env,
@@ -27,18 +39,16 @@ class Child:
                 stderr=err.child_end,
                 start_new_session=True,
             )
+            self.pid = self._process.pid
         finally:
             for fd in {out.child_end, err.child_end}:
                 os.close(fd)
-        self.pid = self._process.pid
-
-    @property
-    def alive(self) -> bool:
-        return self._process.returncode is None
 
     def ended(self, returncode: int) -> None:
-        """Record the status that the agent reaped, so that `subprocess` never waits for this pid again."""
-        self._process.returncode = returncode
+        self.alive = False
+        if self._process is not None:
+            # The agent has reaped it, so `subprocess` must never wait for this pid again.
+            self._process.returncode = returncode
         self.out.drain()
         self.err.drain()
 

@@ -2,8 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
+import os
+import pwd
 import re
 import subprocess
+
+from .wire import Message
 
 # Without persistence mode the driver starts for each call, which takes seconds on a large host.
 _TIMEOUT = 60
@@ -11,10 +16,45 @@ _TIMEOUT = 60
 
 def count(environ: dict[str, str]) -> int:
     """How many GPUs the host has, whatever CUDA_VISIBLE_DEVICES says."""
-    return len(re.findall(r"^GPU \d+:", smi(["-L"], environ), re.MULTILINE))
+    return len(re.findall(r"^GPU \d+:", _smi(["-L"], environ), re.MULTILINE))
 
 
-def smi(arguments: list[str], environ: dict[str, str]) -> str:
+def describe(environ: dict[str, str]) -> list[Message]:
+    """Each GPU, with the processes that are using it."""
+
+    def query(option: str, fields: str) -> list[list[str]]:
+        text = _smi([f"{option}={fields}", "--format=csv,noheader,nounits"], environ)
+        rows = [[cell.strip() for cell in line.split(",", fields.count(","))] for line in text.splitlines()]
+        return [row for row in rows if len(row) == fields.count(",") + 1 and row[0].startswith("GPU-")]
+
+    gpus = query("--query-gpu", "uuid,memory.used,memory.total,driver_version,name")
+    users = query("--query-compute-apps", "gpu_uuid,pid,process_name") if gpus else []
+    return [
+        {
+            "name": name,
+            "used_mib": _number(used),
+            "total_mib": _number(total),
+            "driver": driver,
+            "processes": [_process(_number(pid), program) for on, pid, program in users if on == uuid],
+        }
+        for uuid, used, total, driver, name in gpus
+    ]
+
+
+def _number(text: str) -> int:
+    """nvidia-smi writes [N/A] or [Insufficient Permissions] for what it cannot tell."""
+    return int(text) if text.isdigit() else 0
+
+
+def _process(pid: int, program: str) -> Message:
+    user = "?"
+    with contextlib.suppress(OSError, KeyError):
+        user = str(os.stat(f"/proc/{pid}").st_uid)
+        user = pwd.getpwuid(int(user)).pw_name
+    return {"pid": pid, "user": user, "program": program}
+
+
+def _smi(arguments: list[str], environ: dict[str, str]) -> str:
     """nvidia-smi's output, or nothing where it is not installed. The agent reaps it, so it has no status."""
     try:
         process = subprocess.Popen(

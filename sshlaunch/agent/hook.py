@@ -7,7 +7,7 @@ import os
 import sys
 
 
-def _install() -> None:
+def install(scratch: str) -> None:
     # The C modules, because their Python wrappers would be imported before the script could shadow them.
     import _signal
     import _socket
@@ -32,8 +32,10 @@ def _install() -> None:
     main_thread = _thread.get_ident()
     agent = _socket.socket(_socket.AF_UNIX)
     try:
-        agent.connect(os.path.join(os.path.dirname(_folder), "socket"))
-        agent.sendall(b'{"type":"hook","rank":%d,"pid":%d}\n' % (int(os.environ["RANK"]), os.getpid()))
+        agent.connect(os.path.join(scratch, "socket"))
+        agent.sendall(
+            b'{"type":"hook","local_rank":%d,"pid":%d}\n' % (int(os.environ["LOCAL_RANK"]), os.getpid())
+        )
     except (OSError, KeyError, ValueError):
         agent.close()
         return
@@ -49,7 +51,7 @@ if __name__ == "sitecustomize":
     _rest = [entry for entry in os.environ.pop("PYTHONPATH", "").split(os.pathsep) if entry != _folder]
     if _rest:
         os.environ["PYTHONPATH"] = os.pathsep.join(_rest)
-    _install()
+    install(os.path.dirname(_folder))
     del sys.modules["sitecustomize"]
     # Where there is none this raises, and `site` takes that as it always does.
     __import__("sitecustomize")

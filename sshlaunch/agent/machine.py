@@ -34,3 +34,22 @@ def disk_space(path: str) -> tuple[int, int] | None:
     except OSError:
         return None
     return stat.f_blocks * stat.f_frsize, stat.f_bavail * stat.f_frsize
+
+
+def first_folder(choices: list[str]) -> str | None:
+    """The first of these that can be entered, as an absolute path."""
+    paths = (os.path.abspath(os.path.expanduser(choice)) for choice in choices)
+    return next((path for path in paths if os.path.isdir(path) and os.access(path, os.X_OK)), None)
+
+
+def leave_mark(folder: str, name: str) -> None:
+    """Make a file for other hosts to look for."""
+    os.close(os.open(os.path.join(folder, name), os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600))
+
+
+def has_mark(folder: str, name: str) -> bool:
+    return os.path.exists(os.path.join(os.path.expanduser(folder), name))
+
+
+def remove_mark(folder: str, name: str) -> None:
+    os.unlink(os.path.join(folder, name))

@@ -28,10 +28,22 @@ def own_address() -> str | None:
     return _each(_resolve, [name], 2.0).get(name)
 
 
+def route_to(name: str) -> str | None:
+    """This host's address on the way to another, found without sending anything. None for an unknown name."""
+    try:
+        family, kind, _, _, address = socket.getaddrinfo(name, 9, type=socket.SOCK_DGRAM)[0]
+    except (OSError, UnicodeError):
+        return None
+    with socket.socket(family, kind) as probe:
+        probe.connect(address)
+        return str(probe.getsockname()[0])
+
+
 def listen(port: int | None, token: str) -> int:
-    """Open the master's port, a free one if none is given, and greet callers with `token`."""
+    """Greet callers with `token`. With None, the port is one fit for a master; with 0, any."""
     global _listener
-    _listener = _bind(port) if port else _bind_free_port()
+    stop_listening()
+    _listener = _bind_free_port() if port is None else _bind(port)
     _listener.listen(socket.SOMAXCONN)
     threading.Thread(target=_greet, args=(_listener, token), daemon=True).start()
     bound: int = _listener.getsockname()[1]

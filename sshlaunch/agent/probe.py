@@ -34,19 +34,28 @@ def inspect(folder: str, env: dict[str, str], kind: str, program: str | None) ->
     """Look at the host as a rank with these variables would see it. `kind` is script, module or program."""
     environ = {**os.environ, **env}
     folder = os.path.abspath(os.path.expanduser(folder))
-    own_path = [os.path.join(folder, entry) for entry in environ.get("PYTHONPATH", "").split(os.pathsep)]
-    search = [folder, *own_path, *sys.path]
+    search = search_path(folder, environ)
     torch = _torch_version(search)
     path = None if program is None else _locate(kind, program, folder, search, environ)
     return {
         "folder": folder,
-        "folder_exists": os.path.isdir(folder) and os.access(folder, os.X_OK),
+        "folder_exists": machine.first_folder([folder]) is not None,
         "program_found": path is not None,
         "checksum": _checksum(path) if path and (kind != "program" or "/" in str(program)) else None,
         "torch": torch,
         "other_pythons": [] if torch else _pythons_with_torch(folder),
         "gpus": gpus.count(environ),
     }
+
+
+def search_path(folder: str, environ: dict[str, str]) -> list[str]:
+    own = [os.path.join(folder, entry) for entry in environ.get("PYTHONPATH", "").split(os.pathsep)]
+    return [folder, *own, *sys.path]
+
+
+def torch_folder(search: list[str]) -> str | None:
+    spec = _find_spec("torch", search)
+    return None if spec is None or spec.origin is None else os.path.dirname(spec.origin)
 
 
 def _locate(kind: str, program: str, folder: str, search: list[str], environ: dict[str, str]) -> str | None:
@@ -85,10 +94,10 @@ def _find_spec(name: str, search: list[str]) -> ModuleSpec | None:
 
 
 def _torch_version(search: list[str]) -> str | None:
-    spec = _find_spec("torch", search)
-    if spec is None or spec.origin is None:
+    torch = torch_folder(search)
+    if torch is None:
         return None
-    text = machine.read(os.path.join(os.path.dirname(spec.origin), "version.py"))
+    text = machine.read(os.path.join(torch, "version.py"))
     found = re.search(r"""^__version__\b.*?['"](.+?)['"]""", text, re.MULTILINE)
     return found.group(1) if found else "unknown"
 

@@ -19,6 +19,8 @@ class Process(NamedTuple):
     parent: int
     group: int
     caught: int
+    # In ticks since boot. With the pid, it names a process for good.
+    started: int
 
     def catches(self, number: int) -> bool:
         return bool(self.caught >> (number - 1) & 1)
@@ -47,11 +49,12 @@ def returncode(status: int) -> int:
     return -os.WTERMSIG(status) if os.WIFSIGNALED(status) else os.WEXITSTATUS(status)
 
 
-def descendants() -> list[Process]:
+def descendants(spare: int | None = None) -> list[Process]:
+    """Leaves out the child `spare`, and what lies below that."""
     children: dict[int, list[Process]] = {}
-    for process in _process_table():
+    for process in process_table():
         children.setdefault(process.parent, []).append(process)
-    found = children.pop(os.getpid(), [])
+    found = [child for child in children.pop(os.getpid(), []) if child.pid != spare]
     for process in found:
         found.extend(children.pop(process.pid, ()))
     return found
@@ -63,25 +66,26 @@ def send(pid: int, number: int) -> None:
         os.kill(pid, number)
 
 
-def kill_descendants() -> list[Process]:
+def kill_descendants(spare: int | None = None) -> list[Process]:
     """Send SIGKILL to everything below this process. Call it until it returns nothing."""
-    found = descendants()
+    found = descendants(spare)
     for process in found:
         send(process.pid, signal.SIGKILL)
     return found
 
 
-def _process_table() -> Iterator[Process]:
-    for entry in os.listdir("/proc") if os.path.isdir("/proc") else ():
-        if not entry.isdigit():
-            continue
-        try:
-            with open(f"/proc/{entry}/stat", "rb") as file:
-                # The name, in brackets, may itself hold brackets and spaces.
-                head, _, rest = file.read().decode("utf-8", "replace").rpartition(")")
-        except OSError:
-            continue
+def find(pid: int) -> Process | None:
+    try:
+        with open(f"/proc/{pid}/stat", "rb") as file:
+            # The name, in brackets, may itself hold brackets and spaces.
+            head, _, rest = file.read().decode("utf-8", "replace").rpartition(")")
         fields = rest.split()
-        if len(fields) > 31:
-            name = head.partition("(")[2]
-            yield Process(int(entry), name, fields[0], int(fields[1]), int(fields[2]), int(fields[31]))
+        numbers = (int(fields[index]) for index in (1, 2, 31, 19))
+        return Process(pid, head.partition("(")[2], fields[0], *numbers)
+    except (OSError, IndexError):
+        return None
+
+
+def process_table() -> Iterator[Process]:
+    entries = os.listdir("/proc") if os.path.isdir("/proc") else []
+    return filter(None, (find(int(entry)) for entry in entries if entry.isdigit()))

@@ -10,9 +10,10 @@ import sys
 import threading
 from typing import Any, Callable
 
-from . import interfaces, machine, processes, stacks
+from . import interfaces, machine, processes, stacks, succession
 from .attempt import Attempt
 from .loop import Loop
+from .preload import Warm
 from .uplink import Uplink
 from .wire import Message
 
@@ -28,12 +29,15 @@ class Agent:
         self._loop = Loop()
         self._uplink = Uplink(self._loop, settings, self._on_message, self._on_lost)
         self._attempt: Attempt | None = None
+        self._warm: Warm | None = None
+        self._warm_order: Message | None = None
 
     def run(self) -> None:
         self._loop.on_signals([signal.SIGCHLD], self._reap)
         self._loop.on_signals(END_SIGNALS, self._on_end_signal)
         # A handler rather than SIG_IGN, which the ranks would inherit.
         self._loop.on_signals(IGNORED_SIGNALS, lambda: None)
+        self._loop.on_signals([succession.RETIRE], self._uplink.lose)
         signal.pthread_sigmask(signal.SIG_SETMASK, ())
         self._uplink.send(
             {
@@ -44,6 +48,7 @@ class Agent:
                 "environ": dict(os.environ),
                 "nccl_conf": machine.nccl_conf_names(),
                 "interfaces": interfaces.addresses(),
+                "identity": succession.identity(),
                 "scratch": self._scratch,
             }
         )
@@ -56,19 +61,31 @@ class Agent:
             threading.Thread(target=self._answer, args=(message, body), daemon=True).start()
         elif kind == "start":
             self._attempt = Attempt(
-                self._loop, self._uplink, message, self._scratch, self._sources, self._done
+                self._loop, self._uplink, message, self._scratch, self._sources, self._warm, self._done
             )
             self._attempt.start()
+        elif kind == "preload":
+            self._preload(message)
         elif attempt is None or attempt.number != message["attempt"]:
             pass
         elif kind == "signal":
             attempt.relay(signal.Signals[message["name"]])
         elif kind == "stop":
             attempt.stop(signal.Signals[message["name"]])
+        elif kind == "dismiss":
+            attempt.dismiss()
         elif kind == "release":
             attempt.release()
         elif kind == "kill":
             attempt.kill()
+
+    def _preload(self, order: Message) -> None:
+        if self._warm is not None and self._warm.alive:
+            if order == self._warm_order:
+                return
+            processes.send(-self._warm.pid, signal.SIGKILL)
+        self._warm_order = order
+        self._warm = Warm(self._loop, self._uplink, order, self._scratch, self._sources["zygote"])
 
     def _answer(self, request: Message, body: bytes) -> None:
         """Call the function that a request names. It takes the body as `data`, and may return bytes."""
@@ -87,6 +104,8 @@ class Agent:
     def _handler(self, name: str) -> Callable[..., Any]:
         if name == "ping":
             return lambda: None
+        if name == "warmth" and self._warm is not None:
+            return self._warm.ready
         if name == "stacks":
             return functools.partial(stacks.collect, dict(self._attempt.hooks) if self._attempt else {})
         module, function = name.split(".")
@@ -95,7 +114,9 @@ class Agent:
 
     def _reap(self) -> None:
         for pid, returncode in processes.reap():
-            if self._attempt is not None:
+            if self._warm is not None and pid == self._warm.pid:
+                self._warm.ended(returncode)
+            elif self._attempt is not None:
                 self._attempt.on_exit(pid, returncode)
 
     def _on_end_signal(self) -> None:

@@ -66,7 +66,7 @@ class Uplink:
         except OSError:
             data = b""
         if not data:
-            self._lose()
+            self.lose()
         self._silence = 0.0
         for message, body in self._decoder.feed(data):
             if message["type"] == "ack":
@@ -81,7 +81,7 @@ class Uplink:
         except BlockingIOError:
             pass
         except OSError:
-            self._lose()
+            self.lose()
         if self._unsent:
             self._loop.watch(self._out, self._flush, write=True)
         else:
@@ -90,14 +90,14 @@ class Uplink:
     def _beat(self) -> None:
         # Silence is counted in beats, so time that this process spent frozen is not held against the other.
         if self._silence >= self._lost_timeout:
-            self._lose()
+            self.lose()
         else:
             interval = wire.beat_interval(self._lost_timeout)
             self._silence += interval
             self.send({"type": "beat"})
             self._loop.later(interval, self._beat)
 
-    def _lose(self) -> None:
+    def lose(self) -> None:
         if not self.lost:
             self.lost = True
             self._unsent.clear()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import importlib
 import os
 import signal
 import sys
@@ -16,10 +17,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         _fill_closed_streams()
         name, values, rest = parser.parse(sys.argv[1:] if argv is None else argv)
-        # Only now, so that --help and a mistyped option answer at once.
-        from . import commands
-
-        status: int = getattr(commands, f"{name}_command")(values, rest)
+        # Imported only now, so that --help and a mistyped option answer at once.
+        module = importlib.import_module(f".{parser.COMMANDS[name].module}", __name__)
+        status: int = getattr(module, f"{name}_command")(values, rest)
         print(end="", flush=True)
     except SshlaunchError as error:
         print(f"sshlaunch: {error}", file=sys.stderr)

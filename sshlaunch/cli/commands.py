@@ -15,12 +15,18 @@ from ..plan.preview import preview
 from ..plan.request import JobRequest, read_job
 from ..results import RunResult
 from ..run import Run
-from ..spec import JobSpec
+from ..spec import ClusterSpec, CommandSpec, JobSpec
 from ..textfile import printable
+from .detach import detach
 
 
 def run_command(values: dict[str, Any], words: list[str]) -> int:
-    dry_run, as_json = values.pop("dry_run", False), values.pop("json", False)
+    if "completion" in values:
+        from .completion import completion_script
+
+        print(completion_script(values["completion"]))
+        return 0
+    dry_run, detached, as_json = (values.pop(name, False) for name in ("dry_run", "detach", "json"))
     if not words:
         raise InputError(
             "no script was given. Try `sshlaunch -H hostfile train.py`, or see `sshlaunch --help`"
@@ -29,7 +35,21 @@ def run_command(values: dict[str, Any], words: list[str]) -> int:
     if dry_run:
         _print_plan(request, as_json)
         return 0
+    if detached:
+        return detach(lambda on_up: _finish(launch.start_job(request, on_up=on_up)).returncode)
     return _finish(launch.start_job(request), as_json).returncode
+
+
+def exec_command(values: dict[str, Any], words: list[str]) -> int:
+    as_json = values.pop("json", False)
+    # Joined as ssh and pdsh join them, so that a quoted pipeline and plain words both work.
+    return _finish(launch.start_command(CommandSpec(" ".join(words), **values)), as_json).returncode
+
+
+def pull_command(values: dict[str, Any], words: list[str]) -> int:
+    if len(words) not in (1, 2) or not all(words) or words[-1].startswith("-"):
+        raise InputError("expected `sshlaunch pull [OPTIONS] PATH [DEST]`, with the options first")
+    return _finish(launch.start_pull(ClusterSpec(**values), words[0], [*words, "."][1])).returncode
 
 
 def _finish(run: Run, as_json: bool = False) -> RunResult:

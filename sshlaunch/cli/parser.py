@@ -15,25 +15,60 @@ from . import texts
 
 @dataclass(frozen=True)
 class Command:
-    spec: type
-    usage: str
-    about: str
-    examples: str
-    # Switches that only the command line has: each is its group, its flags and its help.
-    switches: tuple[tuple[str, str, str], ...] = ()
+    # The module of this package that has the function NAME_command.
+    module: str
+    spec: type | None
+    text: texts.Text
+    # Options that only the command line has: each is its group, its usage and its help.
+    own: tuple[tuple[str, str, str], ...] = ()
+    # Whether the words after the first that is no option are somebody else's.
+    takes_program: bool = False
+
+
+def _json(text: str) -> tuple[str, str, str]:
+    return spec.OUTPUT, "--json", text
 
 
 COMMANDS = {
     "run": Command(
+        "commands",
         spec.JobSpec,
-        texts.RUN_USAGE,
         texts.RUN,
-        texts.RUN_EXAMPLES,
         (
             (spec.PROGRAM, "--dry-run", "print the plan without connecting"),
-            (spec.OUTPUT, "--json", "print the plan, or at the end the result, as JSON"),
+            (
+                spec.SUPERVISION,
+                "--detach",
+                "print the run's id once the ranks are up, and go on in the background",
+            ),
+            _json("print the plan, or at the end the result, as JSON"),
+            (spec.OUTPUT, "--completion SHELL", "print the completion script for bash, zsh or tcsh"),
+        ),
+        takes_program=True,
+    ),
+    "check": Command(
+        "check", spec.GroupSpec, texts.CHECK, (_json("print the findings as JSON"),), takes_program=True
+    ),
+    "exec": Command(
+        "commands",
+        spec.CommandSpec,
+        texts.EXEC,
+        (_json("print the result as JSON at the end"),),
+        takes_program=True,
+    ),
+    "pull": Command("commands", spec.ClusterSpec, texts.PULL),
+    "ps": Command("runs", None, texts.PS, (_json("list every run as JSON"),)),
+    "logs": Command(
+        "runs",
+        None,
+        texts.LOGS,
+        (
+            (spec.OUTPUT, "-f --follow", "go on until the run ends, and exit with its status"),
+            (spec.OUTPUT, "--show-ranks LIST", "whose output to show: all, or 0,4-7"),
         ),
     ),
+    "stacks": Command("runs", None, texts.STACKS, (_json("print every frame of every rank as JSON"),)),
+    "stop": Command("runs", None, texts.STOP, (_json("print how the run ended as JSON"),)),
 }
 
 
@@ -54,16 +89,16 @@ def build(name: str) -> argparse.ArgumentParser:
     command = COMMANDS[name]
     parser = _Parser(
         prog="sshlaunch" if name == "run" else f"sshlaunch {name}",
-        usage=command.usage,
-        description=command.about,
-        epilog=command.examples,
+        usage=command.text.usage,
+        description=command.text.about,
+        epilog=command.text.examples,
         formatter_class=_Formatter,
         argument_default=argparse.SUPPRESS,
         allow_abbrev=False,
         add_help=False,
     )
     groups = {title: parser.add_argument_group(title) for title in spec.GROUPS}
-    for keyword, option in options.declared(command.spec).items():
+    for keyword, option in options.declared(command.spec).items() if command.spec else ():
         default = getattr(command.spec, keyword)
         shown = f"{default:g}" if isinstance(default, float) else default if isinstance(default, str) else ""
         kind: dict[str, Any] = {"action": "store_true"}
@@ -71,8 +106,10 @@ def build(name: str) -> argparse.ArgumentParser:
             kind = {"action": "append" if option.repeat else "store", "metavar": option.metavar}
         text = option.text + (f" (default: {shown})" if shown else "")
         groups[option.group].add_argument(*option.flags, dest=keyword, help=text, **kind)
-    for group, flags, text in command.switches:
-        groups[group].add_argument(*flags.split(), action="store_true", help=text)
+    for group, usage, text in command.own:
+        flags, metavar = options.split_usage(usage)
+        kind = {"metavar": metavar} if metavar else {"action": "store_true"}
+        groups[group].add_argument(*flags, help=text, **kind)
     groups[spec.OUTPUT].add_argument("--version", action="version", version=f"sshlaunch {__version__}")
     groups[spec.OUTPUT].add_argument("-h", "--help", action="help", help="show this text")
     return parser
@@ -85,18 +122,27 @@ def parse(argv: Sequence[str]) -> tuple[str, dict[str, Any], list[str]]:
         build("run").print_usage(sys.stderr)
     name = words.pop(0) if words and words[0] in COMMANDS else "run"
     parser = build(name)
-    ours, rest = _split(parser, words)
+    ours, rest = _split(parser, words, everywhere=not COMMANDS[name].takes_program)
     return name, vars(parser.parse_args(ours)), rest
 
 
-def _split(parser: argparse.ArgumentParser, words: list[str]) -> tuple[list[str], list[str]]:
-    """argparse never sees the script's words: it would drop a `--`, and take some of the rest for ours."""
+def _split(
+    parser: argparse.ArgumentParser, words: list[str], *, everywhere: bool
+) -> tuple[list[str], list[str]]:
+    """Our options, and the rest. With `everywhere`, options may follow other words, as in `logs RUN -f`.
+
+    argparse never sees a script's words: it would drop a `--`, and take some of the others for ours.
+    """
     known = parser._option_string_actions
-    ours = []
-    while words and words[0].startswith("-") and words[0] != "-":
+    ours: list[str] = []
+    rest: list[str] = []
+    while words and (everywhere or not rest):
         word = words.pop(0)
         if word == "--":
             break
+        if not word.startswith("-") or word == "-":
+            rest.append(word)
+            continue
         flag, joined, value = word.partition("=")
         if word.startswith("--"):
             flag = flag.replace("_", "-")
@@ -114,7 +160,7 @@ def _split(parser: argparse.ArgumentParser, words: list[str]) -> tuple[list[str]
             joined, value = "=", words.pop(0)
         # In its long form, where an empty value, or one that starts with a dash, stays what it is.
         ours.append(max(known[flag].option_strings, key=lambda name: name.startswith("--")) + joined + value)
-    return ours, words
+    return ours, rest + words
 
 
 def _refuse_unknown(parser: argparse.ArgumentParser, flag: str) -> NoReturn:
@@ -123,7 +169,9 @@ def _refuse_unknown(parser: argparse.ArgumentParser, flag: str) -> NoReturn:
     from ..textfile import printable
 
     known = parser._option_string_actions
-    close = [name for name in known if name.startswith(flag)] or difflib.get_close_matches(flag, known, 1, 0.7)
+    close = [name for name in known if name.startswith(flag)] or difflib.get_close_matches(
+        flag, known, 1, 0.7
+    )
     cure = f"Did you mean {close[0]}?" if close else f"See `{parser.prog} --help`."
     raise InputError(
         f"there is no option {printable(flag[:80])}. {cure} The script's own options go after its name"

@@ -1,13 +1,92 @@
 """The prose of `--help`."""
 
-RUN_USAGE = """sshlaunch [run] [OPTIONS] SCRIPT [ARGS...]"""
+from __future__ import annotations
 
-RUN = """Run a PyTorch script on every host of a pool, over SSH. With no hosts, on this machine.
-Everything after SCRIPT belongs to the script. Long options take - or _."""
+from typing import NamedTuple
 
-RUN_EXAMPLES = """examples:
+
+class Text(NamedTuple):
+    usage: str
+    about: str
+    examples: str
+
+
+RUN = Text(
+    """sshlaunch [run] [OPTIONS] SCRIPT [ARGS...]
+       sshlaunch check [OPTIONS] [SCRIPT]      is this cluster ready?
+       sshlaunch exec [OPTIONS] COMMAND...     a shell command on every host
+       sshlaunch pull [OPTIONS] PATH [DEST]    copy results back
+       sshlaunch ps | logs [-f] | stacks | stop [RUN]""",
+    """Run a PyTorch script on every host of a pool, over SSH. With no hosts named,
+on those of the Slurm, PBS or LSF allocation, or else on this machine.
+Everything after SCRIPT belongs to the script. Long options take - or _.""",
+    """examples:
   sshlaunch -H hostfile train.py --epochs 3
   sshlaunch -w 'node[1-4]:8' --hparams base.json --hparams big.json train.py
-  sshlaunch -H hostfile --setup 'conda activate train' --env 'WANDB_*' -m package.train
+  sshlaunch -H hostfile --sync --setup 'conda activate train' -m package.train
+  sshlaunch -H hostfile --num-nodes 4 --max-restarts 5 --detach train.py --resume
   sshlaunch --nproc-per-node 2 train.py
-  sshlaunch -H hostfile --dry-run train.py"""
+  sshlaunch -H hostfile --dry-run train.py""",
+)
+
+CHECK = Text(
+    "sshlaunch check [OPTIONS] [SCRIPT]",
+    """Show what each host has, with the odd ones marked, and then run a real all-reduce.
+With SCRIPT, also check that every host has it, and the same.""",
+    """examples:
+  sshlaunch check -H hostfile
+  sshlaunch check -H hostfile --setup 'conda activate train' --json train.py""",
+)
+
+EXEC = Text(
+    "sshlaunch exec [OPTIONS] COMMAND...",
+    """Run a shell command on every host, as pdsh does, and leave nothing of it running.
+A host that fails stops no other. The exit status is the largest of the hosts'.""",
+    """examples:
+  sshlaunch exec -H hostfile nvidia-smi
+  sshlaunch exec -H hostfile -b 'pip list | grep torch'
+  sshlaunch exec -w 'node[1-4]' df -h /scratch""",
+)
+
+PULL = Text(
+    "sshlaunch pull [OPTIONS] PATH [DEST]",
+    """Copy a file or a folder from every host into DEST/HOST/. DEST is the current
+folder by default. PATH is relative to the hosts' working folder, or else to the
+copy that --sync made. What is already here is skipped. A host without PATH is
+named, and is no failure unless all lack it.""",
+    """examples:
+  sshlaunch pull -H hostfile checkpoints results
+  sshlaunch pull -H hostfile --num-nodes 1 checkpoints/last.pt""",
+)
+
+_RUN = "RUN is a run's id, its start, or its last six characters"
+
+PS = Text(
+    "sshlaunch ps [--json] [RUN]",
+    "List your live runs and the latest others.",
+    """examples:
+  sshlaunch ps""",
+)
+
+LOGS = Text(
+    "sshlaunch logs [-f] [--show-ranks LIST] [RUN]",
+    f"Show a run's output.\n{_RUN}; by default the latest job.",
+    """examples:
+  sshlaunch logs -f
+  sshlaunch logs --show-ranks 0 3fa91c""",
+)
+
+STACKS = Text(
+    "sshlaunch stacks [--json] [RUN]",
+    f"Show where each rank is, without stopping the job.\n{_RUN}; by default the latest job.",
+    """examples:
+  sshlaunch stacks""",
+)
+
+STOP = Text(
+    "sshlaunch stop [--json] [RUN]",
+    f"Send a run's ranks SIGTERM, and wait until its hosts are clean.\n{_RUN}; by default the only live run.",
+    """examples:
+  sshlaunch stop
+  sshlaunch stop 3fa91c""",
+)

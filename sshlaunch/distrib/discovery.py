@@ -9,10 +9,9 @@ from typing import Literal, NamedTuple
 
 from ..errors import InputError
 from ..hosts import expand
+from ..hosts.schedulers import in_slurm_step
 
 LOOPBACK = "127.0.0.1"
-# Slurm numbers the batch script and salloc's shell as steps from here up, or in some versions below 0.
-_FIRST_SPECIAL_STEP = 0xFFFFFFF0
 
 
 class DistribSpec(NamedTuple):
@@ -97,9 +96,7 @@ def _submitit(env: Mapping[str, str]) -> Placement | None:
 
 
 def _slurm(env: Mapping[str, str], source: Literal["submitit", "slurm"]) -> Placement | None:
-    # A batch script has SLURM_PROCID and SLURM_NTASKS too, and would wait for ranks that never start.
-    step = env.get("SLURM_STEP_ID", "")
-    if not (env.get("SLURM_STEP_NUM_TASKS") and step.isdecimal() and int(step) < _FIRST_SPECIAL_STEP):
+    if not in_slurm_step(env):
         return None
     # mpirun reaches other nodes through srun. Its ranks inherit that step, whose tasks are its daemons.
     if "OMPI_COMMAND" in env:
@@ -109,7 +106,7 @@ def _slurm(env: Mapping[str, str], source: Literal["submitit", "slurm"]) -> Plac
     spec = DistribSpec(rank, size, number(env, "SLURM_LOCALID"), number(env, "SLURM_NODEID"), nodes, source)
     local_size = len(env["SLURM_GTIDS"].split(",")) if env.get("SLURM_GTIDS") else _ceil(size, nodes)
     master = _first_node(env.get("SLURM_STEP_NODELIST") or env.get("SLURM_JOB_NODELIST"))
-    return Placement(spec, local_size, master, env.get("SLURM_JOB_ID", ""), step)
+    return Placement(spec, local_size, master, env.get("SLURM_JOB_ID", ""), env["SLURM_STEP_ID"])
 
 
 def _mpi(env: Mapping[str, str]) -> Placement | None:

@@ -29,25 +29,32 @@ def is_loopback(address: str) -> bool:
     return ipaddress.ip_address(address).is_loopback
 
 
+def outside(facts: Facts) -> list[str]:
+    """The addresses at which another host might reach this one, the likeliest first."""
+    ordered = sorted(
+        facts.login.interfaces, key=lambda entry: (entry[0].startswith(_VIRTUAL), ":" in entry[1])
+    )
+    return [own for _, own in ordered if not is_loopback(own) and not ipaddress.ip_address(own).is_link_local]
+
+
+def outward(facts: Facts, source: str, master: str) -> str:
+    """The master's own name may lead it to itself over loopback, while other hosts come from outside."""
+    meant = master == "localhost" or master.startswith("127.") or master == "::1"
+    return next(iter(outside(facts)), source) if is_loopback(source) and not meant else source
+
+
 def candidates(master: Facts) -> list[tuple[str, list[str]]]:
     """Rounds of addresses, best first, each with what speaks for it. A round is tried all at once."""
     login = master.login
-    usable = [(name, own) for name, own in login.interfaces if not ipaddress.ip_address(own).is_link_local]
     named = {**login.environ, **master.env}.get("GLOO_SOCKET_IFNAME", "").split(",")[0]
-    if any(name == named for name, _ in usable):
-        return [(f"its address on {named}", [own for name, own in usable if name == named])]
+    on_named = [own for name, own in login.interfaces if name == named and not own.startswith("fe80:")]
+    if on_named:
+        return [(f"the master's address on {named}", on_named)]
     dialled = [*login.environ.get("SSH_CONNECTION", "").split(), "", "", ""][2]
-    first = dialled if dialled and (login.interface_of(dialled) or not usable) else "127.0.0.1"
-    rest = sorted(usable, key=lambda entry: (entry[0].startswith(_VIRTUAL), ":" in entry[1]))
+    first = dialled if dialled and (login.interface_of(dialled) or not login.interfaces) else "127.0.0.1"
     return [
-        (
-            "the address at which SSH reached it" if first == dialled else "they share its network stack",
-            [first],
-        ),
-        (
-            "the first of its addresses that works",
-            [own for _, own in rest if own != first and not is_loopback(own)],
-        ),
+        ("SSH reached the master there" if first == dialled else "they are all one machine", [first]),
+        ("the first of the master's addresses that works", [own for own in outside(master) if own != first]),
     ]
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 
 class Unknown(str):
@@ -23,6 +24,8 @@ class Login:
     interfaces: tuple[tuple[str, str], ...]
     # A private folder that goes when the agent does.
     scratch: str
+    # What a later agent on the host needs in order to find this one.
+    identity: Mapping[str, object] = field(default_factory=dict)
 
     def interface_of(self, address: str) -> str | None:
         return next((name for name, own in self.interfaces if own == address), None)
@@ -60,6 +63,31 @@ class Meeting:
     address: str
     port: int | Unknown
     interfaces: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
+    # By host label, the interface that leads to the master.
+    routes: Mapping[str, str | None] = field(default_factory=dict)
+
+
+@dataclass
+class HostFindings:
+    """What `check` learns of a host. Sizes are in bytes: a file system's whole, and then what is free."""
+
+    python: str
+    torch: str | None
+    cuda: str | None
+    nccl: str | None
+    gpus: list[dict[str, Any]]
+    shm: list[int] | None
+    memlock: int | None
+    disk: list[int] | None
+    clock_skew: float
+    interface: str | None = None
+
+
+@dataclass
+class Findings:
+    # By label. None for a host that did not answer.
+    hosts: dict[str, HostFindings | None] = field(default_factory=dict)
+    all_reduce: dict[str, Any] | None = None
 
 
 def device_list(environ: Mapping[str, str]) -> list[str] | None:

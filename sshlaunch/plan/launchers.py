@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
@@ -47,11 +48,18 @@ LAUNCHERS = {
 }
 
 
-def rank_command(spec: JobSpec, python: str, args: list[str], local_rank: object, slots: object) -> list[str]:
+def launcher_of(spec: JobSpec) -> Launcher:
+    """torchrun cannot fork its ranks from a warm process, so --preload does without it."""
+    launcher = LAUNCHERS[spec.launcher]
+    return dataclasses.replace(launcher, uses_torchrun=False) if spec.preload else launcher
+
+
+def rank_command(
+    spec: JobSpec, python: str, script: str, args: list[str], local_rank: object, slots: object
+) -> list[str]:
     launcher = LAUNCHERS[spec.launcher]
     style = "none" if spec.no_local_rank else spec.local_rank_arg
     first = (*launcher.first, *(launcher.local_rank if style is None else _LOCAL_RANK[style]))
-    script = str(spec.training_script)
     # Unbuffered, as under torchrun. A script whose name starts with a dash is still a script.
     python_words = ["-m"] if spec.module else ["--"] if script.startswith("-") else []
     program = [script] if spec.no_python else [python, "-u", *python_words, script]

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import bisect
+import functools
+import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -42,6 +45,8 @@ class Plan:
     hook: bool = False
     # Whether a rank may be a shell script around the real program.
     wrapper: bool = True
+    # Whether the job may have nodes that other supervisors start.
+    partial: bool = False
 
     @property
     def world_size(self) -> int:
@@ -53,104 +58,178 @@ class Plan:
         return {rank.rank: node.host.label for node in self.nodes for rank in node.ranks}
 
 
+@dataclass(frozen=True)
+class Seat:
+    """One node of the job. It has no facts where another supervisor starts it."""
+
+    slots: int
+    host: Host | None = None
+    facts: Facts | None = None
+
+
 def slots_of(host: Host, facts: Facts) -> int:
-    visible = facts.visible_devices
-    return host.slots or (facts.inspection.gpus if visible is None else len(visible)) or 1
+    visible, granted = facts.visible_devices, facts.login.environ.get("SLURM_GPUS_ON_NODE", "")
+    gpus = (
+        len(visible)
+        if visible is not None
+        else int(granted)
+        if granted.isdecimal()
+        else facts.inspection.gpus
+    )
+    return host.slots or gpus or 1
+
+
+def seats_for(request: JobRequest, facts: Mapping[Host, Facts]) -> list[Seat]:
+    """The job's nodes in the order of their node ranks."""
+    ours = [Seat(slots_of(host, facts[host]), host, facts[host]) for host in request.pool.hosts]
+    layout = request.source.layout
+    if layout is None:
+        return ours
+    return [
+        ours[0] if node_rank == layout.node_rank else Seat(slots or ours[0].slots)
+        for node_rank, slots in enumerate(layout.slots)
+    ]
 
 
 def make_plan(
-    request: JobRequest, facts: Mapping[Host, Facts], meeting: Meeting, run_id: str, attempt: int = 0
+    request: JobRequest, seats: Sequence[Seat], meeting: Meeting, run_id: str, attempt: int = 0
 ) -> Plan:
-    """`facts` holds the job's hosts in the order of their node ranks."""
-    slots = [slots_of(host, found) for host, found in facts.items()]
+    job = _Job(request, [seat.slots for seat in seats], meeting, run_id, attempt)
     nodes = [
-        _node(request, host, found, node_rank, slots, meeting, run_id, attempt)
-        for node_rank, (host, found) in enumerate(facts.items())
+        job.node(index, seat.host, seat.facts) for index, seat in enumerate(seats) if seat.host and seat.facts
     ]
     spec = request.spec
     # The hook shows in PYTHONPATH until a Python removes it, so other programs get it only when it is needed.
     hook = not spec.no_python or spec.hang_timeout is not None
-    return Plan(tuple(nodes), meeting, attempt, hook, spec.no_python)
+    return Plan(tuple(nodes), meeting, attempt, hook, spec.no_python, request.source.layout is not None)
 
 
-def script_arguments(request: JobRequest, scratch: str) -> list[str]:
-    path = _in_scratch(scratch, "hparams.json")
-    return [*([] if request.hparams_file is None else [path]), *request.args]
+def script_and_arguments(request: JobRequest, scratch: str) -> tuple[str, list[str]]:
+    script = request.program or _in_scratch(scratch, str(request.spec.training_script))
+    return script, [
+        *([] if request.hparams_file is None else [_in_scratch(scratch, "hparams.json")]),
+        *request.args,
+    ]
+
+
+def automatic_for_ranks(slots: int) -> dict[str, str]:
+    """What torchrun sets by itself, and torch reads as it is imported."""
+    return {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "1", **({"OMP_NUM_THREADS": "1"} if slots > 1 else {})}
 
 
 def _in_scratch(scratch: str, name: str) -> str:
     return type(scratch)(f"{scratch}/{name}")
 
 
-def _node(
-    request: JobRequest,
-    host: Host,
-    facts: Facts,
-    node_rank: int,
-    all_slots: Sequence[int],
-    meeting: Meeting,
-    run_id: str,
-    attempt: int,
-) -> Node:
-    spec, login = request.spec, facts.login
-    launcher = launchers.LAUNCHERS[spec.launcher]
-    slots, nodes, world_size = all_slots[node_rank], len(all_slots), sum(all_slots)
-    automatic = {
-        "TORCH_NCCL_ASYNC_ERROR_HANDLING": "1",
-        **({"OMP_NUM_THREADS": "1"} if slots > 1 else {}),
-        **({"PYTHONUNBUFFERED": "1"} if spec.no_python else {}),
-        **({"NCCL_IB_DISABLE": "0", "NCCL_NET_GDR_LEVEL": "2"} if spec.nccl_info else {}),
-        **(launcher.across_hosts if nodes > 1 else {}),
-        **meeting.interfaces.get(host.label, {}),
-    }
-    of_node = _strings(
-        MASTER_ADDR=meeting.address,
-        MASTER_PORT=meeting.port,
-        WORLD_SIZE=world_size,
-        ROLE_WORLD_SIZE=world_size,
-        ROLE_NAME="default",
-        LOCAL_WORLD_SIZE=slots,
-        LOCAL_SIZE=slots,
-        GPUS_PER_NODE=slots,
-        GROUP_RANK=node_rank,
-        NODE_RANK=node_rank,
-        GROUP_WORLD_SIZE=nodes,
-        NUM_NODES=nodes,
-        TORCHELASTIC_RUN_ID=run_id,
-        SSHLAUNCH_RUN_ID=run_id,
-        TORCHELASTIC_RESTART_COUNT=attempt,
-        TORCHELASTIC_MAX_RESTARTS=0,
-        TORCHELASTIC_USE_AGENT_STORE=launcher.uses_torchrun,
-    )
-    if not launcher.uses_torchrun:
-        automatic["TORCHELASTIC_SIGNALS_TO_HANDLE"] = "SIGTERM,SIGINT,SIGHUP,SIGQUIT"
-    args = script_arguments(request, login.scratch)
+@dataclass(frozen=True)
+class _Job:
+    request: JobRequest
+    slots: Sequence[int]
+    meeting: Meeting
+    run_id: str
+    attempt: int
 
-    def rank(local_rank: int) -> Rank:
-        number = sum(all_slots[:node_rank]) + local_rank
-        # DeepSpeed's cross communicator joins the ranks that share a local rank.
-        crossed = [index for index, count in enumerate(all_slots) if count > local_rank]
-        env = _strings(
-            RANK=number,
-            ROLE_RANK=number,
-            LOCAL_RANK=local_rank,
-            CROSS_RANK=crossed.index(node_rank),
-            CROSS_SIZE=len(crossed),
-            TORCHELASTIC_ERROR_FILE=_in_scratch(login.scratch, f"error-{attempt}-{number}.json"),
+    @functools.cached_property
+    def first_ranks(self) -> list[int]:
+        return [0, *itertools.accumulate(self.slots)]
+
+    @functools.cached_property
+    def crossed(self) -> list[list[int]]:
+        """For each local rank, the nodes that have it. DeepSpeed's cross communicator joins those."""
+        return [
+            [node for node, count in enumerate(self.slots) if count > local]
+            for local in range(max(self.slots))
+        ]
+
+    @property
+    def rendezvous_id(self) -> str:
+        """All nodes must agree on it, and separate supervisors share no run id."""
+        return self.run_id if self.request.source.layout is None else f"sshlaunch-{self.meeting.port}"
+
+    def node(self, node_rank: int, host: Host, facts: Facts) -> Node:
+        request, login, slots = self.request, facts.login, self.slots[node_rank]
+        layout = request.source.layout
+        script, args = script_and_arguments(request, login.scratch)
+        texts = {
+            script: request.script_source,
+            _in_scratch(login.scratch, "hparams.json"): request.hparams_file,
+        }
+        ranks = [
+            Rank(
+                self.first_ranks[node_rank] + local_rank,
+                launchers.rank_command(request.spec, login.python, script, args, local_rank, slots),
+                self._rank_variables(node_rank, local_rank, login.scratch),
+            )
+            for local_rank in range(slots)
+        ]
+        torchrun = launchers.torchrun_command(
+            login, self.meeting, self.rendezvous_id, len(self.slots), node_rank, slots
         )
-        return Rank(number, launchers.rank_command(spec, login.python, args, local_rank, slots), env)
+        uses_torchrun = launchers.launcher_of(request.spec).uses_torchrun
+        return Node(
+            host,
+            node_rank,
+            login.python,
+            facts.inspection.folder,
+            env={
+                **unless_set(self._automatic(host, slots), login),
+                **facts.env,
+                **self._node_variables(node_rank),
+            },
+            ranks=tuple(ranks),
+            launcher=[*(layout.wrapper if layout else ()), *torchrun] if uses_torchrun else None,
+            files={path: text for path, text in texts.items() if text is not None},
+        )
 
-    torchrun = launchers.torchrun_command(login, meeting, run_id, nodes, node_rank, slots)
-    return Node(
-        host,
-        node_rank,
-        login.python,
-        facts.inspection.folder,
-        env={**unless_set(automatic, login), **facts.env, **of_node},
-        ranks=tuple(map(rank, range(slots))),
-        launcher=torchrun if launcher.uses_torchrun else None,
-        files={} if request.hparams_file is None else {args[0]: request.hparams_file},
-    )
+    def _automatic(self, host: Host, slots: int) -> dict[str, str]:
+        spec, layout = self.request.spec, self.request.source.layout
+        launcher = launchers.launcher_of(spec)
+        return {
+            **automatic_for_ranks(slots),
+            **(
+                {}
+                if launcher.uses_torchrun
+                else {"TORCHELASTIC_SIGNALS_TO_HANDLE": "SIGTERM,SIGINT,SIGHUP,SIGQUIT"}
+            ),
+            **({"PYTHONUNBUFFERED": "1"} if spec.no_python else {}),
+            **({"NCCL_IB_DISABLE": "0", "NCCL_NET_GDR_LEVEL": "2"} if spec.nccl_info else {}),
+            **(launcher.across_hosts if len(self.slots) > 1 else {}),
+            **self.meeting.interfaces.get(host.label, {}),
+            **(layout.env if layout else {}),
+        }
+
+    def _node_variables(self, node_rank: int) -> dict[str, str]:
+        slots, nodes, world_size = self.slots[node_rank], len(self.slots), self.first_ranks[-1]
+        return _strings(
+            MASTER_ADDR=self.meeting.address,
+            MASTER_PORT=self.meeting.port,
+            WORLD_SIZE=world_size,
+            ROLE_WORLD_SIZE=world_size,
+            ROLE_NAME="default",
+            LOCAL_WORLD_SIZE=slots,
+            LOCAL_SIZE=slots,
+            GPUS_PER_NODE=slots,
+            GROUP_RANK=node_rank,
+            NODE_RANK=node_rank,
+            GROUP_WORLD_SIZE=nodes,
+            NUM_NODES=nodes,
+            SSHLAUNCH_RUN_ID=self.run_id,
+            TORCHELASTIC_RUN_ID=self.rendezvous_id,
+            TORCHELASTIC_RESTART_COUNT=self.attempt,
+            TORCHELASTIC_MAX_RESTARTS=self.request.spec.max_restarts,
+            TORCHELASTIC_USE_AGENT_STORE=launchers.launcher_of(self.request.spec).uses_torchrun,
+        )
+
+    def _rank_variables(self, node_rank: int, local_rank: int, scratch: str) -> dict[str, str]:
+        rank = self.first_ranks[node_rank] + local_rank
+        return _strings(
+            RANK=rank,
+            ROLE_RANK=rank,
+            LOCAL_RANK=local_rank,
+            CROSS_RANK=bisect.bisect_left(self.crossed[local_rank], node_rank),
+            CROSS_SIZE=len(self.crossed[local_rank]),
+            TORCHELASTIC_ERROR_FILE=_in_scratch(scratch, f"error-{self.attempt}-{rank}.json"),
+        )
 
 
 def _strings(**values: object) -> dict[str, str]:

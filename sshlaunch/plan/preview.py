@@ -9,7 +9,7 @@ from ..hosts import Host
 from . import launchers
 from .environment import chosen_environment
 from .facts import Facts, Inspection, Login, Meeting, Unknown
-from .plan import Node, make_plan, script_arguments
+from .plan import Node, make_plan, script_and_arguments, seats_for
 from .request import JobRequest
 from .secrets import shown_environment
 
@@ -20,16 +20,20 @@ _SLOTS = Unknown("<its GPUs>")
 
 def preview(request: JobRequest) -> tuple[dict[str, Any], list[str]]:
     """The form that `--dry-run --json` prints, with None for what only a host can tell, and a rank's command."""
-    spec, hosts = request.spec, request.pool.hosts
+    spec, hosts, layout = request.spec, request.pool.hosts, request.source.layout
     found = "127.0.0.1" if len(hosts) == 1 else Unknown(f"<address of {hosts[0].label}>")
     meeting = Meeting(spec.master_addr or hosts[0].addr or found, spec.master_port or Unknown("<free port>"))
-    facts = {host: _assumed(request, host) for host in hosts}
-    plan = make_plan(request, facts, meeting, _RUN_ID)
+    if layout is not None:
+        meeting = Meeting(layout.master, layout.port)
+    seats = seats_for(request, {host: _assumed(request, host) for host in hosts})
+    plan = make_plan(request, seats, meeting, _RUN_ID)
     complete = all(host.slots for host in hosts)
-    args = script_arguments(request, _SCRATCH)
+    script, args = script_and_arguments(request, _SCRATCH)
 
     def rank_command(node: Node) -> list[str]:
-        return launchers.rank_command(spec, node.python, args, "<local rank>", node.host.slots or _SLOTS)
+        return launchers.rank_command(
+            spec, node.python, script, args, "<local rank>", node.host.slots or _SLOTS
+        )
 
     def describe(node: Node) -> dict[str, Any]:
         unknown = {name for name, value in node.env.items() if isinstance(value, Unknown)}
@@ -39,14 +43,14 @@ def preview(request: JobRequest) -> tuple[dict[str, Any], list[str]]:
         }
         unknown |= set() if complete else {"WORLD_SIZE", "ROLE_WORLD_SIZE"}
         unknown |= set() if node.host.slots else {"LOCAL_WORLD_SIZE", "LOCAL_SIZE", "GPUS_PER_NODE"}
-        slots = node.host.slots or _SLOTS
-        login = facts[node.host].login
-        torchrun = launchers.torchrun_command(login, meeting, _RUN_ID, len(hosts), node.node_rank, slots)
+        command = list(node.launcher or rank_command(node))
+        if node.launcher and not node.host.slots:
+            command[command.index("--nproc-per-node") + 1] = _SLOTS
         return {
             "host": node.host.label,
             "node_rank": node.node_rank,
             "slots": node.host.slots,
-            "command": rank_command(node) if node.launcher is None else torchrun,
+            "command": command,
             "env": {
                 name: None if name in unknown else value
                 for name, value in shown_environment(node.env).items()
@@ -54,7 +58,7 @@ def preview(request: JobRequest) -> tuple[dict[str, Any], list[str]]:
         }
 
     return {
-        "world_size": plan.world_size if complete else None,
+        "world_size": sum(seat.slots for seat in seats) if complete else None,
         "args": [None if isinstance(word, Unknown) else word for word in args],
         "nodes": [describe(node) for node in plan.nodes],
     }, rank_command(plan.nodes[0])

@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import os
 import shlex
 import shutil
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from .. import hosts, options
 from ..errors import InputError
 from ..hosts import Host, ResourcePool
-from ..spec import ClusterSpec, GroupSpec, JobSpec, as_tuple
+from ..spec import ClusterSpec, JobSpec, as_tuple
 from . import environment, hparams
+from .copy import copy_folder, path_in_copy
 from .launchers import LAUNCHERS
+from .sources import Source, find_source
 
 Spec = TypeVar("Spec", bound=ClusterSpec, covariant=True)
 _S = TypeVar("_S", bound=ClusterSpec)
@@ -25,16 +28,21 @@ _CONFIG_OPTION = "--training_script_config"
 @dataclass(frozen=True, repr=False)
 class Request(Generic[Spec]):
     spec: Spec
-    pool: ResourcePool
-    # No hosts were named, so the pool is this machine and ssh_config has no say.
-    local: bool
+    source: Source
     folder: str
     layers: environment.Layers
     # Each is a level ("info" or "warning") and a line for the user.
     notes: tuple[tuple[str, str], ...]
 
+    @property
+    def pool(self) -> ResourcePool:
+        return self.source.pool
+
     def folder_on(self, host: Host) -> str:
-        return host.workdir or str(self.spec.workdir or self.folder)
+        # With no hosts there is nowhere to ship to, unless --wrap leads into a container.
+        shipped = self.spec.sync and (self.spec.wrap or self.source.route != "local")
+        default = copy_folder(self.folder) if shipped else self.folder
+        return host.workdir or str(self.spec.workdir or default)
 
     def python_on(self, host: Host) -> str | None:
         """None stands for this interpreter where the host has it, and otherwise its python3."""
@@ -48,35 +56,38 @@ class JobRequest(Request[JobSpec]):
     # The hyperparameters as JSON, in the `file` style.
     hparams_file: str | None
     shown_ranks: frozenset[int] | None
+    preload: tuple[str, ...]
+    # The script itself, where it is ours and travels with the plan.
+    script_source: str | None
+
+    @property
+    def program(self) -> str | None:
+        """What hosts must have."""
+        return None if self.script_source else str(self.spec.training_script)
 
 
 def read_request(spec: _S, more_env_files: tuple[str, ...] = ()) -> Request[_S]:
-    local = not (spec.hostfile or spec.hosts)
-    if spec.hostfile:
-        pool = hosts.read_hostfile(spec.hostfile)
-    else:
-        pool = hosts.parse_hosts(",".join(as_tuple(spec.hosts)) or "localhost")
-    per_node = spec.nproc_per_node if isinstance(spec, GroupSpec) else None
-    pool = hosts.select(
-        pool, include=spec.include, exclude=spec.exclude, num_nodes=spec.num_nodes, nproc_per_node=per_node
-    )
+    source = find_source(spec, os.environ)
     layers = environment.read_layers(spec, os.environ, more_env_files)
-    notes = [("warning", text) for text in pool.warnings]
+    notes = [("warning", text) for text in source.pool.warnings]
+    notes += [("info", source.note)] if source.note else []
     notes += [("info", f"reading variables from {path}") for path in more_env_files]
-    return Request(spec, pool, local, _current_folder(), layers, tuple(notes))
+    return Request(spec, source, _current_folder(), layers, tuple(notes))
 
 
-def read_job(spec: JobSpec) -> JobRequest:
-    script = _words([spec.training_script], "the script")[0]
+def read_job(spec: JobSpec, script_source: str | None = None) -> JobRequest:
+    script = as_words([spec.training_script], "the script")[0]
     if not script:
         raise InputError("the script's name is empty. Give the path of your training script")
     if LAUNCHERS[spec.launcher].flagai:
         spec = _without_flagai_defaults(spec)
+    if spec.sync and not script_source:
+        spec = dataclasses.replace(spec, training_script=path_in_copy(script, _current_folder()))
     base = read_request(spec, _deepspeed_env())
     notes = list(base.notes)
-    if base.local and not spec.wrap and not spec.setup:
+    if base.source.route == "local" and not (spec.wrap or spec.setup or spec.sync or script_source):
         _check_local_program(spec, script, base.folder_on(base.pool.hosts[0]))
-    left_here = None if base.local else environment.not_forwarded(base.layers, os.environ)
+    left_here = environment.not_forwarded(base.layers, os.environ) if base.source.route == "ssh" else None
     notes += [("info", left_here)] if left_here else []
 
     values = hparams.load_hparams(as_tuple(spec.hparams))
@@ -85,13 +96,15 @@ def read_job(spec: JobSpec) -> JobRequest:
         raise InputError("--hparams-style file has no file to pass. Add --hparams FILE")
     args, remarks = ([], []) if as_file else hparams.to_arguments(values, spec.hparams_style)
     notes += [("info", text) for text in remarks]
-    args += _with_config_files(_words(spec.training_script_paras, "training_script_paras", split=True))
-    args += _words(spec.training_paras, "training_paras", split=True) + _words(spec.args, "args")
+    args += _with_config_files(as_words(spec.training_script_paras, "training_script_paras", split=True))
+    args += as_words(spec.training_paras, "training_paras", split=True) + as_words(spec.args, "args")
     return JobRequest(
         **{**vars(base), "notes": tuple(notes)},
         args=tuple(args),
         hparams_file=hparams.to_json(values) if as_file else None,
         shown_ranks=shown_ranks(as_tuple(spec.show_ranks)),
+        preload=_modules(as_tuple(spec.preload)),
+        script_source=script_source,
     )
 
 
@@ -104,7 +117,7 @@ def shown_ranks(lists: Sequence[str]) -> frozenset[int] | None:
         raise InputError(f"--show-ranks: {error}") from None
 
 
-def _words(given: str | Sequence[object] | None, name: str, *, split: bool = False) -> list[str]:
+def as_words(given: str | Sequence[object] | None, name: str, *, split: bool = False) -> list[str]:
     try:
         if isinstance(given, str):
             if not split:
@@ -113,6 +126,14 @@ def _words(given: str | Sequence[object] | None, name: str, *, split: bool = Fal
         return [options.word(word) for word in given or ()]
     except (ValueError, TypeError) as error:
         raise InputError(f"{name}: expected {error if isinstance(error, ValueError) else 'a list'}") from None
+
+
+def _modules(lists: Sequence[str]) -> tuple[str, ...]:
+    names = tuple(dict.fromkeys(",".join(lists).replace(",", " ").split()))
+    for name in names:
+        if not all(part.isidentifier() for part in name.split(".")) or name.endswith(".py"):
+            raise InputError(f"--preload: expected names of modules, such as torch,numpy, got {name!r:.80}")
+    return names
 
 
 def _with_config_files(given: list[str]) -> Iterator[str]:
@@ -131,12 +152,12 @@ def _with_config_files(given: list[str]) -> Iterator[str]:
 
 def _without_flagai_defaults(spec: JobSpec) -> JobSpec:
     """FlagAI's trainers pass these two values when their user chose nothing."""
-    changes: dict[str, object] = {}
+    changes: dict[str, Any] = {}
     if spec.hostfile == "hostfile" and spec.num_nodes == 1 and not os.path.exists("hostfile"):
         changes["hostfile"] = None
     if spec.master_addr == "localhost" and spec.num_nodes != 1:
         changes["master_addr"] = None
-    return type(spec)(**{**vars(spec), **changes})
+    return dataclasses.replace(spec, **changes)
 
 
 def _deepspeed_env() -> tuple[str, ...]:

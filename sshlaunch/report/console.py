@@ -7,11 +7,10 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 
 from .. import events
-from ..plan.plan import Plan
 from .lines import Lines
 from .outlet import Outlet, descriptor
 from .screen import Screen
@@ -34,15 +33,20 @@ class _Source:
     waiting_since: float | None = None
 
 
-class Console:
-    """`shown_ranks` of None means all. With `by_host`, prefixes leave the rank out."""
+@dataclass(frozen=True)
+class Style:
+    # None shows all.
+    shown_ranks: frozenset[int] | None = None
+    # Whether prefixes leave the rank out.
+    by_host: bool = False
+    # Whether standard output waits for the end, to be shown once for all hosts that agree.
+    fold: bool = False
 
-    def __init__(
-        self, *, quiet: bool, verbose: bool, shown_ranks: frozenset[int] | None = None, by_host: bool = False
-    ) -> None:
+
+class Console:
+    def __init__(self, style: Style, *, quiet: bool, verbose: bool) -> None:
+        self.style = style
         self._threshold = _LEVELS["warning" if quiet else "verbose" if verbose else "info"]
-        self._shown_ranks = shown_ranks
-        self._by_host = by_host
         self._err = Screen(Outlet(sys.stderr))
         # One writer for one place, or a long line of one stream could be split by the other.
         self._out = self._err if _same_place() else Screen(Outlet(sys.stdout))
@@ -65,13 +69,14 @@ class Console:
             elif isinstance(event, events.Progress):
                 self._progress(event.text)
             elif isinstance(event, events.AttemptStarted):
-                self._begin(event.plan)
+                for node in event.plan.nodes:
+                    self._colour(node.host.label)
             elif isinstance(event, events.RankExited):
                 self._flush([(event.rank, "out"), (event.rank, "err")])
             elif isinstance(event, events.AttemptEnded):
-                self._flush(list(self._sources))
+                self.flush()
             elif isinstance(event, events.StateChanged):
-                self._progress("starting ranks" if event.state == "start" and not self._by_host else "")
+                self._progress("starting ranks" if event.state == "start" and not self.style.by_host else "")
                 for screen in self._screens:
                     screen.outlet.throttle(event.state != "stop")
 
@@ -82,6 +87,30 @@ class Console:
         with self._lock:
             screen.write(screen.styled("sshlaunch: ", style), screen.styled(first, style) + b"\n")
             screen.write(b"", b"".join(screen.styled(line, "") + b"\n" for line in rest))
+
+    @property
+    def has_no_reader(self) -> bool:
+        return self._out.outlet.broken
+
+    def shows(self, rank: int, stream: str) -> bool:
+        shown = self.style.shown_ranks
+        return (shown is None or rank in shown) and not (self.style.fold and stream == "out")
+
+    def show(self, pieces: Iterable[bytes]) -> None:
+        """Write whole lines to standard output, no faster than they are read."""
+        for lines in pieces:
+            self._out.write(b"", lines)
+            self.drain()
+
+    def drain(self) -> None:
+        for screen in self._screens:
+            screen.outlet.drain(lambda: self.impatient)
+
+    def flush(self) -> None:
+        """End every unfinished line. In the next attempt, a rank may be on another host."""
+        with self._lock:
+            self._flush(list(self._sources))
+            self._sources.clear()
 
     def tick(self) -> None:
         """Call several times a second."""
@@ -108,7 +137,7 @@ class Console:
     def close(self, last_words: Callable[[], None]) -> None:
         """The last words follow all output, but are not held up by a pager."""
         self._hushed += 1
-        self._flush(list(self._sources))
+        self.flush()
         self.tick()
         self._out.outlet.drain(lambda: True)
         if any(screen.outlet.skipped for screen in self._screens):
@@ -116,28 +145,26 @@ class Console:
                 "warning: the console fell behind while stopping, and skipped output. The logs have it all"
             )
         last_words()
+        self.drain()
         for screen in self._screens:
-            screen.outlet.drain(lambda: self.impatient)
             screen.outlet.close()
 
     def _progress(self, text: str) -> None:
         if self._threshold <= _LEVELS["info"]:
             self._err.set_live("progress", b"", self._err.styled(f"sshlaunch: {text}", "") if text else b"")
 
-    def _begin(self, plan: Plan) -> None:
-        for node in plan.nodes:
-            self._colours.setdefault(node.host.label, _HOST_COLOURS[len(self._colours) % len(_HOST_COLOURS)])
-        self._sources.clear()
+    def _colour(self, host: str) -> str:
+        return self._colours.setdefault(host, _HOST_COLOURS[len(self._colours) % len(_HOST_COLOURS)])
 
     def _output(self, event: events.Output) -> None:
-        if self._shown_ranks is not None and event.rank not in self._shown_ranks:
+        if not self.shows(event.rank, event.stream):
             event.taken()
             return
         key = (event.rank, event.stream)
         if key not in self._sources:
             screen = self._out if event.stream == "out" else self._err
-            name = event.host if self._by_host else f"{event.host}:{event.rank}"
-            self._sources[key] = _Source(screen, screen.styled(f"[{name}]", self._colours[event.host]) + b" ")
+            name = event.host if self.style.by_host else f"{event.host}:{event.rank}"
+            self._sources[key] = _Source(screen, screen.styled(f"[{name}]", self._colour(event.host)) + b" ")
         source = self._sources[key]
         other = self._sources.get((event.rank, "err" if event.stream == "out" else "out"))
         if other is not None:

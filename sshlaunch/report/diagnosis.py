@@ -27,9 +27,36 @@ class Report:
 
 
 def explain(outcome: Outcome, folder: RunFolder | None) -> Report:
+    headline, body, gist = _account(outcome, folder)
+    if outcome.unclean:
+        body += ["not known to be clean:", *(f"  {line}" for line in table(outcome.unclean))]
+    if folder and any(attempt.plan is not outcome.plan for attempt in outcome.attempts):
+        body += _history(outcome, folder)
+    headline = headline or ("succeeded" if body else "")
+
+    def compose(lines: list[str]) -> str:
+        return "\n".join(
+            [printable(headline), *(f"  {printable(line.expandtabs())}".rstrip() for line in lines)]
+        )
+
+    return Report(compose(body), compose(gist))
+
+
+def _history(outcome: Outcome, folder: RunFolder) -> list[str]:
+    lines = [
+        f"  {folder.attempt(number).name}: {_account(attempt, folder)[0] or attempt.reason}"
+        for number, attempt in enumerate(outcome.attempts)
+    ]
+    return [
+        f"attempts, with their logs in {folder.path}:",
+        *(lines if len(lines) <= 12 else [lines[0], "  ...", *lines[-10:]]),
+    ]
+
+
+def _account(outcome: Outcome, folder: RunFolder | None) -> tuple[str, list[str], list[str]]:
+    """The headline, the lines below it, and the gist of those."""
     logs = [f"logs: {folder.path}"] if folder and outcome.plan else []
     if outcome.culprit is not None:
-        assert folder is not None
         headline, body, gist = _blame(outcome, outcome.culprit, folder)
     elif outcome.reason == "hung":
         places = stacks.describe(outcome.stacks)
@@ -45,24 +72,15 @@ def explain(outcome: Outcome, folder: RunFolder | None) -> Report:
         problems = [*outcome.problems, *([] if outcome.cause else failed)]
         hosts = len({problem.host for problem in problems})
         count = f"{hosts} host{'s' * (hosts != 1)}"
-        headline = outcome.cause or (
-            f"failed on {count}" if outcome.plan else f"nothing was started: problems on {count}"
-        )
+        start = "cannot restart: problems on" if outcome.attempts else "nothing was started: problems on"
+        headline = outcome.cause or f"{'failed on' if outcome.plan else start} {count}"
         gist = table(problems)
         body = gist + logs
     elif outcome.reason == "stopped":
         headline, body, gist = f"stopped by {outcome.cause}", logs, []
     else:
-        headline, body, gist = "done" if outcome.unclean else outcome.cause, [], []
-    if outcome.unclean:
-        body += ["not known to be clean:", *(f"  {line}" for line in table(outcome.unclean))]
-
-    def compose(lines: list[str]) -> str:
-        return "\n".join(
-            [printable(headline), *(f"  {printable(line.expandtabs())}".rstrip() for line in lines)]
-        )
-
-    return Report(compose(body), compose(gist))
+        headline, body, gist = outcome.cause, [], []
+    return headline, body, gist
 
 
 def table(problems: Iterable[Problem]) -> list[str]:
@@ -79,7 +97,9 @@ def table(problems: Iterable[Problem]) -> list[str]:
     ]
 
 
-def _blame(outcome: Outcome, culprit: RankExited, folder: RunFolder) -> tuple[str, list[str], list[str]]:
+def _blame(
+    outcome: Outcome, culprit: RankExited, folder: RunFolder | None
+) -> tuple[str, list[str], list[str]]:
     assert outcome.plan is not None
     python = next(node.python for node in outcome.plan.nodes if node.host.label == culprit.host)
     traceback = tracebacks.last_traceback(culprit.err)
@@ -89,7 +109,7 @@ def _blame(outcome: Outcome, culprit: RankExited, folder: RunFolder) -> tuple[st
     shown = _shortened(lines) if traceback else lines[-_LAST_LINES:]
     hint = hints.for_failure(culprit, python)
     advice = [f"hint: {hint}"] if hint else []
-    log = [f"log: {folder.log(culprit.attempt, culprit.rank, stream)}"]
+    log = [f"log: {folder.log(culprit.attempt, culprit.rank, stream)}"] if folder else []
     body = ["", *(f"  {line}" for line in shown or ["(it wrote nothing)"]), "", *advice, *log]
     error = tracebacks.root_error(traceback).split("\n")[:1] if traceback else shown[-1:]
     headline = f"rank {culprit.rank} on {culprit.host} {_how(culprit)}"

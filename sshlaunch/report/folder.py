@@ -34,6 +34,11 @@ class RunFolder:
     def events(self) -> Path:
         return self.path / "events.jsonl"
 
+    @property
+    def control(self) -> Path:
+        """Not in the folder itself, which --log-dir may put on a file system that holds no sockets."""
+        return index_folder().parent / "control" / self.run_id
+
     def attempt(self, attempt: int) -> Path:
         return self.path / f"attempt-{attempt}"
 

@@ -28,7 +28,7 @@ class Outlet:
         self._backlog = 0
         self._written = 0
         self._throttling = True
-        self._broken = stream is None
+        self.broken = stream is None
         self._closed = False
         self._thread = threading.Thread(target=self._run, name="sshlaunch-console", daemon=True)
         self._thread.start()
@@ -73,7 +73,7 @@ class Outlet:
 
     def close(self) -> None:
         with self._changed:
-            self._closed = self._broken = True
+            self._closed = self.broken = True
             stuck = bool(self._queue)
             self._changed.notify_all()
         # A write to a stalled reader cannot be called back. Its thread ends when the write does.
@@ -91,7 +91,7 @@ class Outlet:
                 self._write(data)
             except (OSError, ValueError):
                 # `| head` has seen enough, or the terminal is gone. The job and its logs go on.
-                self._broken = True
+                self.broken = True
             with self._changed:
                 _, taken = self._queue.popleft()
                 self._backlog -= len(data)
@@ -102,7 +102,7 @@ class Outlet:
 
     def _write(self, data: bytes) -> None:
         view = memoryview(data)
-        while view and not self._broken:
+        while view and not self.broken:
             if self.fd is None:
                 assert self._stream is not None
                 self._stream.write(data.decode("utf-8", "replace"))

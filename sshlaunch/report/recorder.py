@@ -60,6 +60,7 @@ class Recorder:
                 cure = "Name a folder that you can write to with --log-dir"
                 raise InputError(f"cannot make the run folder {path}: {error.strerror}. {cure}") from None
             self._failed(error)
+        self._append(self._folder.events, b"")
         self._save()
         if path.parent != index_folder():
             # Without an index the run is only harder to find.

@@ -6,23 +6,35 @@ import contextlib
 import queue
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from .. import events
 from .console import Console
-from .diagnosis import Report
+from .diagnosis import Report, explain
 from .folder import RunFolder
+from .folding import folded
 from .recorder import Recorder
 
 _TICK = 0.1
 
 
 class Reporter:
-    """Raises InputError if the run folder cannot be made. With no folder, nothing is stored."""
+    """Raises InputError if the run folder cannot be made. With no folder, nothing is stored.
 
-    def __init__(self, console: Console, folder: RunFolder | None, about: Mapping[str, Any]) -> None:
+    `on_up` is called once, when the first attempt's ranks have all started and the record says so.
+    """
+
+    def __init__(
+        self,
+        console: Console,
+        folder: RunFolder | None,
+        about: Mapping[str, Any],
+        on_up: Callable[[], None] | None,
+    ) -> None:
         self._console = console
+        self._folder = folder
+        self._on_up = on_up
         self._queue: queue.SimpleQueue[events.Event | None] = queue.SimpleQueue()
         self._recorder = None if folder is None else Recorder(folder, about, self._warn)
         if self._recorder is not None:
@@ -35,10 +47,14 @@ class Reporter:
         self._queue.put(event)
 
     def close(self, outcome: events.Outcome, report: Report) -> None:
+        """Put the outcome on record, and then wait for the console."""
         self._queue.put(None)
         self._thread.join()
         if self._recorder is not None:
             self._recorder.close(outcome, report.text if outcome.reason != "succeeded" else "")
+        if self._console.style.fold and self._folder and outcome.plan:
+            logs = {host: self._folder.log(0, rank, "out") for rank, host in outcome.plan.hosts.items()}
+            self._console.show(folded(logs))
 
         def last_words() -> None:
             if report.text and (outcome.reason != "succeeded" or outcome.unclean):
@@ -47,6 +63,14 @@ class Reporter:
                 self._console.handle(events.Notice("info", report.text))
 
         self._console.close(last_words)
+
+    def _act_on(self, event: events.Event) -> None:
+        if isinstance(event, events.Restarting):
+            self._console.say(explain(event.outcome, self._folder).text, "1;31")
+        elif event == events.StateChanged("watch") and self._on_up is not None:
+            on_up, self._on_up = self._on_up, None
+            with self._console.hush():
+                on_up()
 
     def _warn(self, text: str) -> None:
         self._console.handle(events.Notice("warning", text))
@@ -62,6 +86,7 @@ class Reporter:
                 if self._recorder is not None:
                     self._recorder.handle(event)
                 self._console.handle(event)
+                self._act_on(event)
             if time.monotonic() >= next_tick:
                 self._console.tick()
                 next_tick = time.monotonic() + _TICK

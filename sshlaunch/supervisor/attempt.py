@@ -67,10 +67,15 @@ class Attempt:
         self._leftovers: dict[str, list[str]] = {}
         self._stacks: dict[int, Stack] = {}
         self._verdict: Outcome | None = None
-        self._released = self._killed = False
+        self._dismissed = self._released = self._killed = False
         self._last_output = time.monotonic()
         self._timers: list[asyncio.TimerHandle | asyncio.Task[None]] = []
         self._over = asyncio.Event()
+        # For a restart: hosts that could not confirm their clean-up, whose agents were told to end, and that
+        # have processes left, by the states of those.
+        self.unconfirmed: set[Link] = set()
+        self.leaving: set[Link] = set()
+        self.survivors: dict[Link, set[str]] = {}
 
     async def run(self) -> Outcome:
         self._emit(StateChanged("start"))
@@ -90,7 +95,8 @@ class Attempt:
                 timer.cancel()
         if self._leftovers and self._verdict is None:
             names = sorted({name for names in self._leftovers.values() for name in names})
-            text = f"ended what the job left running on {fold(link.label for link in self._nodes if link.label in self._leftovers)}: {', '.join(names[:8])}"
+            hosts = fold(link.label for link in self._nodes if link.label in self._leftovers)
+            text = f"ended what the job left running on {hosts}: {', '.join(names[:8])}"
             self._emit(Notice("info", text))
         outcome = self._outcome()
         self._emit(AttemptEnded(outcome))
@@ -102,6 +108,9 @@ class Attempt:
             # Ranks that had failed already are the better reason.
             failed = not self._independent and any(ended.returncode for ended in self._exits)
             self._stop("failed" if failed else "stopped", 128 + number, number.name, number)
+        elif number == signal.SIGTERM and self._verdict is not None and self._was_terminated():
+            self._verdict = Outcome("stopped", 128 + number, cause=number.name)
+            self._problems.clear()
         elif number == signal.SIGINT:
             self._kill()
 
@@ -116,6 +125,13 @@ class Attempt:
         )
         found = {rank: frames for answer in answers.values() for rank, frames in answer}
         return {rank: tuple(map(tuple, found.get(rank, ()))) for rank in sorted(self._running)}
+
+    def _was_terminated(self) -> bool:
+        """A scheduler sends SIGTERM to every process of a job, and the hosts' may get here before ours."""
+        first = next((ended for ended in self._exits if ended.returncode), None)
+        return bool(self.leaving) or (
+            first is not None and not first.signalled and first.returncode == -signal.SIGTERM
+        )
 
     def _start_order(self, node: Node) -> Message:
         return {
@@ -138,10 +154,10 @@ class Attempt:
     def _later(self, seconds: float, callback: Callable[[], None]) -> None:
         self._timers.append(asyncio.get_running_loop().call_later(seconds, callback))
 
-    def _on_message(self, link: Link, message: Message, body: bytes) -> None:
+    def _on_message(self, link: Link, message: Message, body: bytes) -> bool:
         kind, attempt = message.pop("type"), message.pop("attempt", self._plan.attempt)
         if link not in self._busy or attempt != self._plan.attempt:
-            return
+            return False
         if kind == "output":
             self._last_output = time.monotonic()
             taken = functools.partial(link.acknowledge, len(body))
@@ -150,14 +166,18 @@ class Attempt:
             self._on_start(RankStarted(attempt, host=link.label, **message))
         elif kind == "exited":
             self._on_exit(RankExited(attempt, host=link.label, **message))
+        elif kind == "launcher_exited" and self._dismissed:
+            self._release()
         elif kind == "launcher_exited":
             self._on_launcher_exit(link, message["returncode"], message["output"])
         elif kind == "leaving":
+            self.leaving.add(link)
             self._host_failed(link, "lost", "its agent was told to end")
         elif kind == "lost":
             self._on_lost(link)
         elif kind == "done":
             self._on_done(link, message)
+        return True
 
     def _on_start(self, started: RankStarted) -> None:
         self._last_output = time.monotonic()
@@ -192,6 +212,7 @@ class Attempt:
         self._running -= ranks
         self._awaited -= ranks
         self._busy.discard(link)
+        self.unconfirmed.add(link)
         wait = self._spec.lost_timeout + self._spec.grace
         text = (
             f"it could not confirm its clean-up, which it does by itself within {wait:g} s of losing contact"
@@ -207,6 +228,7 @@ class Attempt:
         if message["leftovers"]:
             self._leftovers[link.label] = message["leftovers"]
         for left in message["survivors"]:
+            self.survivors.setdefault(link, set()).add(left["state"])
             stuck = "it is stuck in the kernel" if left["state"] == "D" else "it may belong to another user"
             self._unclean.append(
                 Problem(link.label, f"pid {left['pid']} ({left['name']}) survived SIGKILL: {stuck}")
@@ -241,7 +263,20 @@ class Attempt:
 
     def _release_if_idle(self) -> None:
         """Only now may hosts end torchrun, whose store the last ranks of other hosts may have needed."""
-        if not self._released and not self._running and (self._verdict is not None or not self._awaited):
+        if self._running or (self._awaited and self._verdict is None):
+            return
+        succeeded = self._verdict is None and not any(ended.returncode for ended in self._exits)
+        if succeeded and self._plan.partial and self._plan.nodes[0].launcher:
+            # Of the nodes that others supervise, only torchrun knows when they are done.
+            self._dismissed = True
+            self._order("dismiss")
+        elif succeeded or self._verdict is not None or self._independent:
+            self._release()
+        else:
+            self._stop("failed", 1, "ranks lost a peer")
+
+    def _release(self) -> None:
+        if not self._released:
             self._released = True
             self._order("release")
             if self._verdict is None:

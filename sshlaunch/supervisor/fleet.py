@@ -9,7 +9,6 @@ from collections.abc import Awaitable, Callable, Iterable, Sequence
 from typing import TypeVar
 
 from ..agent import wire
-from ..errors import InputError, SshlaunchError
 from ..events import Emit, Notice, Outcome, Problem, Progress, Reason, StateChanged
 from ..hosts import Host, fold
 from ..plan.request import Request
@@ -22,42 +21,52 @@ from ..transport.stream import Abort, Stream, Unfit, UnknownKey, Unreachable
 from .link import Link, Lost
 
 _T = TypeVar("_T")
-Listener = Callable[[Link, wire.Message, bytes], None]
+Listener = Callable[[Link, wire.Message, bytes], bool]
 
 # How long a wait lasts before the user is told who is holding things up.
 _PATIENCE = 9.0
 # Output that may be on its way from all hosts together, and the bounds for one.
 _WINDOWS, _LEAST_WINDOW, _MOST_WINDOW = 32 << 20, 128 << 10, 2 << 20
+_REASONS: dict[type[Exception], Reason] = {Unreachable: "unreachable", Lost: "lost", Unfit: "unfit"}
 
 
 class HostsFailed(Exception):
     """Hosts have problems that end the run before, or without, an attempt."""
 
-    def __init__(self, reason: Reason, problems: Sequence[Problem]) -> None:
-        self.outcome = Outcome(reason, 255, problems=tuple(problems))
+    def __init__(self, outcome: Outcome) -> None:
+        self.outcome = outcome
+
+
+def judge(failures: Iterable[tuple[Host, Exception]]) -> Outcome | None:
+    """One outcome for all of these, if there are any. An error that is not the host's is raised."""
+    failures = list(failures)
+    for _, error in failures:
+        if not isinstance(error, tuple(_REASONS)):
+            raise error
+    problems = tuple(Problem(host.label, str(error)) for host, error in failures)
+    found = (
+        reason for kind, reason in _REASONS.items() if any(isinstance(error, kind) for _, error in failures)
+    )
+    return Outcome(next(found), 255, problems=problems) if failures else None
 
 
 def fail_on(failures: Iterable[tuple[Host, Exception]]) -> None:
-    """Raise one HostsFailed for all of these, if there are any."""
-    failures = list(failures)
-    for _, error in failures:
-        if isinstance(error, InputError) or not isinstance(error, SshlaunchError):
-            raise error
-    reasons: dict[type[Exception], Reason] = {Unreachable: "unreachable", Lost: "lost", Unfit: "unfit"}
-    for kind, reason in reasons.items():
-        if any(isinstance(error, kind) for _, error in failures):
-            raise HostsFailed(reason, [Problem(host.label, str(error)) for host, error in failures])
+    outcome = judge(failures)
+    if outcome is not None:
+        raise HostsFailed(outcome)
 
 
 class Fleet:
     def __init__(self, request: Request[ClusterSpec], emit: Emit, prompter: Prompter) -> None:
         self.emit = emit
         self.links: dict[Host, Link] = {}
-        # Gets every message that is not a reply, and {"type": "lost"} when a link fails.
+        # Gets every message that is not a reply, and {"type": "lost"} when a link fails. It says
+        # whether the link is its concern.
         self.listener: Listener | None = None
-        self._request = request
+        self.on_connected: Callable[[Link], None] = lambda _: None
+        self.request = request
         self._spec = request.spec
-        self._dialer = Dialer(request.spec, prompter, local=request.local)
+        self._dialer = Dialer(request.spec, prompter, request.source.route)
         self._window = max(_LEAST_WINDOW, min(_MOST_WINDOW, _WINDOWS // len(request.pool)))
         self._retired: list[Link] = []
         self._silent: set[Link] = set()
@@ -84,7 +93,7 @@ class Fleet:
                     self.links[host] = Link(
                         host, functools.partial(self._dial, host), self._window, self._on_message
                     )
-                await self.each("connecting", [self.links[host] for host in hosts], Link.settle)
+                await self.each("connecting", [self.links[host] for host in hosts], self._settle)
                 hosts = await self._ask_about_keys()
         finally:
             if all(link.alive or link.failure for link in self.links.values()):
@@ -149,14 +158,19 @@ class Fleet:
         await asyncio.gather(*(link.close(0 if link in self._silent else 2) for link in links))
         self._dialer.rest()
 
+    async def _settle(self, link: Link) -> None:
+        await link.settle()
+        if link.alive:
+            self.on_connected(link)
+
     def _dial(self, host: Host, abort: Abort) -> tuple[Stream, bytes]:
         """Runs on the link's thread."""
 
         def note(level: str, text: str) -> None:
             self.emit(Notice(level, f"{host.label}: {text}"))
 
-        spec, python = self._spec, self._request.python_on(host)
-        folder = self._request.folder_on(host)
+        spec, python = self._spec, self.request.python_on(host)
+        folder = self.request.folder_on(host)
         startup = bootstrap.Startup(python or sys.executable, python is None, folder, spec.setup, spec.wrap)
         settings = {"lost_timeout": spec.lost_timeout, "window": self._window}
         stream = self._dialer.open_shell(host, abort, note)
@@ -186,9 +200,8 @@ class Fleet:
         return list(unknown)
 
     def _on_message(self, link: Link, message: wire.Message, body: bytes) -> None:
-        if self.listener is not None:
-            self.listener(link, message, body)
-        elif message["type"] == "leaving":
+        heard = self.listener is not None and self.listener(link, message, body)
+        if not heard and message["type"] == "leaving":
             link.fail(Lost("its agent was told to end"))
 
     async def _beat(self) -> None:

@@ -8,6 +8,7 @@ import functools
 import itertools
 import queue
 import threading
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -37,6 +38,7 @@ class Link:
         self.silence = 0.0
         # Why the link is of no more use. It is set once.
         self.failure: Exception | None = None
+        self.failed_at = 0.0
         self._loop = asyncio.get_running_loop()
         self._window = window
         self._on_message = on_message
@@ -98,7 +100,7 @@ class Link:
         """Give the link up. The agent, if it lives, notices and cleans up by itself."""
         if self.failure is None:
             was_alive = self.alive
-            self.failure = failure
+            self.failure, self.failed_at = failure, time.monotonic()
             self._abort.fire()
             self._settled.set()
             for reply in self._replies.values():
@@ -199,4 +201,5 @@ def _login(hello: wire.Message) -> Login:
         nccl_conf=frozenset(hello["nccl_conf"]),
         interfaces=tuple((name, address) for name, address in hello["interfaces"]),
         scratch=hello["scratch"],
+        identity=hello["identity"],
     )

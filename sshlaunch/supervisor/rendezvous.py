@@ -4,98 +4,178 @@ from __future__ import annotations
 
 import asyncio
 import secrets
-from collections.abc import Mapping
+import time
+from collections.abc import Mapping, Sequence
 
 from ..agent.wire import Message
 from ..events import Notice
 from ..hosts import Host
 from ..plan import addresses
 from ..plan.facts import Facts, Meeting
-from ..spec import GroupSpec
+from ..plan.sources import Layout
 from ..transport.stream import Unfit
 from .fleet import Fleet, fail_on
 from .link import Link
 
 _REACH_TIMEOUT = 3.0
+# On SageMaker and Kubernetes, a host's name can take minutes to appear.
+_NAME_TIMEOUT = 15 * 60
 
 
-async def arrange(fleet: Fleet, spec: GroupSpec, facts: Mapping[Host, Facts]) -> Meeting:
+async def arrange(
+    fleet: Fleet, facts: Mapping[Host, Facts], address: str | None, port: int | None
+) -> Meeting:
+    """`facts` holds the job's hosts, the master first. `address` and `port` are the user's, if any."""
     links = [fleet.links[host] for host in facts]
     master = links[0]
-    token = secrets.token_hex(8)
-
-    async def listen(link: Link) -> int:
-        try:
-            return int(await link.request("network.listen", port=spec.master_port, token=token))
-        except Unfit as error:
-            if spec.master_port is None:
-                raise
-            cure = "Choose another --master-port, or leave it out to get a free one"
-            raise Unfit(f"port {spec.master_port} cannot be used: {error}. {cure}") from None
-
-    port = (await fleet.all("checking", [master], listen))[master.host]
-    named = spec.master_addr or master.host.addr
+    probe = _Probe(fleet)
+    await fleet.all("checking", links, lambda link: probe.listen(link, port if link is master else 0))
+    named = address or master.host.addr
     if len(links) == 1 and not named:
-        meeting = Meeting("127.0.0.1", port)
+        meeting = Meeting("127.0.0.1", probe.ports[master])
     else:
         rounds = [("as given", [named.strip("[]")])] if named else addresses.candidates(facts[master.host])
-        (address, routes), own = await asyncio.gather(
-            _reach(fleet, links, rounds, port, token),
-            asyncio.gather(*(link.request("network.own_address") for link in links), return_exceptions=True),
+        lookups = asyncio.gather(
+            *(link.request("network.own_address") for link in links), return_exceptions=True
         )
+        address, routes = await probe.reach_master(links, rounds)
+        sources = _sources(routes)
+        await probe.reach_neighbours(links, facts, sources)
         resolved = {
-            link.host: found for link, found in zip(links, own, strict=True) if isinstance(found, str)
+            link.host: own for link, own in zip(links, await lookups, strict=True) if isinstance(own, str)
         }
-        meeting = Meeting(address, port, _interfaces(fleet, facts, routes, resolved))
-    await fleet.all("checking", [master], lambda link: link.request("network.stop_listening"))
+        ways = {host.label: facts[host].login.interface_of(source) for host, source in sources.items()}
+        meeting = Meeting(address, probe.ports[master], _interfaces(fleet, facts, sources, resolved), ways)
+    await fleet.all("checking", links, lambda link: link.request("network.stop_listening"))
     return meeting
 
 
-async def _reach(
-    fleet: Fleet, links: list[Link], rounds: list[tuple[str, list[str]]], port: int, token: str
-) -> tuple[str, dict[Host, Message]]:
-    master = links[0]
-    tried: dict[str, dict[Host, Message]] = {}
-    for why, batch in rounds:
+async def join(fleet: Fleet, host: Host, facts: Facts, layout: Layout) -> Meeting:
+    """For one node of a job whose other nodes may not even have started: only what this host can tell alone."""
 
-        async def call(link: Link, batch: list[str] = batch) -> Message:
-            args = {"addresses": batch, "port": port, "token": token, "timeout": _REACH_TIMEOUT}
-            return dict(await link.request("network.reach", **args))
+    async def look(link: Link) -> dict[str, dict[str, str]]:
+        if layout.node_rank == 0:
+            await _Probe(fleet).listen(link, layout.port)
+            await link.request("network.stop_listening")
+        source = await _await_route(fleet, link, layout.master)
+        if len(layout.slots) == 1:
+            return {}
+        source = addresses.outward(facts, source, layout.master)
+        own = await link.request("network.own_address")
+        return _interfaces(fleet, {host: facts}, {host: source}, {host: own})
 
-        answers = await fleet.all("checking the network", links, call)
-        for address in batch:
-            tried[address] = {host: answer[address] for host, answer in answers.items()}
-            if all("source" in route for route in tried[address].values()):
-                text = f"MASTER_ADDR={address}, port {port}: every host reached {master.label} there ({why})"
-                fleet.emit(Notice("verbose", text))
-                return address, tried[address]
-    real = {address: routes for address, routes in tried.items() if address != "127.0.0.1"} or tried
-    best = max(real.values(), key=lambda routes: sum("source" in route for route in routes.values()))
-    cure = (
-        "Check the address and any firewall between the hosts: ranks also use other ports. "
-        "--master-addr, --master-port and --interface choose by hand"
-    )
+    return Meeting(layout.master, layout.port, (await fleet.all("checking", [fleet.links[host]], look))[host])
 
-    def problem(host: Host) -> Unfit:
-        found = ", ".join(
-            f"{address} ({routes[host].get('error', 'works')})" for address, routes in real.items()
+
+async def _await_route(fleet: Fleet, link: Link, name: str) -> str:
+    began = time.monotonic()
+    source = await link.request("network.route_to", name=name)
+    if source is None:
+        fleet.emit(Notice("info", f"the master's name, {name}, does not resolve yet; waiting for it"))
+    while source is None:
+        if time.monotonic() - began > _NAME_TIMEOUT:
+            raise Unfit(f"the master's name, {name}, does not resolve. Give its address with --master-addr")
+        await asyncio.sleep(min(5, 0.1 + (time.monotonic() - began) / 4))
+        source = await link.request("network.route_to", name=name)
+    return str(source)
+
+
+class _Probe:
+    """Real connections between hosts. A host greets with its own token, so nothing else can pass for it."""
+
+    def __init__(self, fleet: Fleet) -> None:
+        self._fleet = fleet
+        self._tokens: dict[Link, str] = {}
+        self.ports: dict[Link, int] = {}
+
+    async def listen(self, link: Link, port: int | None) -> None:
+        self._tokens[link] = secrets.token_hex(8)
+        try:
+            self.ports[link] = await link.request("network.listen", port=port, token=self._tokens[link])
+        except Unfit as error:
+            if not port:
+                raise
+            raise Unfit(f"port {port} cannot be used: {error}. Choose another with --master-port") from None
+
+    async def _call(self, caller: Link, callee: Link, batch: Sequence[str]) -> dict[str, Message]:
+        where = {"addresses": batch, "port": self.ports[callee], "token": self._tokens[callee]}
+        return dict(await caller.request("network.reach", **where, timeout=_REACH_TIMEOUT))
+
+    async def reach_master(
+        self, links: list[Link], rounds: list[tuple[str, list[str]]]
+    ) -> tuple[str, dict[Host, Message]]:
+        master = links[0]
+        tried: dict[str, dict[Host, Message]] = {}
+        for why, batch in rounds:
+
+            async def call(link: Link, batch: list[str] = batch) -> dict[str, Message]:
+                return await self._call(link, master, batch)
+
+            answers = await self._fleet.all("checking the network", links, call)
+            for address in batch:
+                tried[address] = {host: answer[address] for host, answer in answers.items()}
+                if all("source" in route for route in tried[address].values()):
+                    text = f"MASTER_ADDR={address}, port {self.ports[master]}: all hosts reached it ({why})"
+                    self._fleet.emit(Notice("verbose", text))
+                    return address, tried[address]
+        real = {address: routes for address, routes in tried.items() if address != "127.0.0.1"} or tried
+        address, best = max(
+            real.items(), key=lambda item: sum("source" in route for route in item[1].values())
         )
-        return Unfit(f"cannot reach port {port} of {master.label} at {found}.\n{cure}")
 
-    fail_on((host, problem(host)) for host, route in best.items() if "error" in route)
-    raise AssertionError("an address that no host failed to reach is returned above")
+        def problem(host: Host) -> Unfit:
+            found = _results({address: routes[host] for address, routes in real.items()})
+            return Unfit(
+                f"cannot reach port {self.ports[master]} of {master.label} at {found}.\n"
+                "Open any firewall between the hosts, or choose by hand with --master-addr or --interface"
+            )
+
+        fail_on((host, problem(host)) for host, route in best.items() if "error" in route)
+        return address, best
+
+    async def reach_neighbours(
+        self, links: list[Link], facts: Mapping[Host, Facts], sources: Mapping[Host, str]
+    ) -> None:
+        """gloo and NCCL connect to every host, not only the master, on ports that the kernel picks."""
+        callers = dict(zip(links[1:], links, strict=False))
+
+        async def be_called(link: Link) -> None:
+            tried: dict[str, Message] = {}
+            for batch in ([sources[link.host]], addresses.outside(facts[link.host])):
+                tried |= await self._call(
+                    callers[link], link, [address for address in batch if address not in tried]
+                )
+                if any("source" in route for route in tried.values()):
+                    return
+            raise Unfit(
+                f"{callers[link].label} cannot connect to it at {_results(tried)}.\n"
+                "Ranks listen on ports that the kernel picks, so open its firewall to the other hosts"
+            )
+
+        remote = [link for link in callers if not addresses.is_loopback(sources[link.host])]
+        await self._fleet.all("checking the network", remote, be_called)
+
+
+def _results(routes: Mapping[str, Message]) -> str:
+    return ", ".join(f"{address} ({route.get('error', 'works')})" for address, route in routes.items())
+
+
+def _sources(routes: Mapping[Host, Message]) -> dict[Host, str]:
+    """A name can lead the master to itself over loopback. Its way to the others is the address that they used."""
+    used = next(
+        (route["peer"] for route in routes.values() if not addresses.is_loopback(route["peer"])), None
+    )
+    return {
+        host: used if used and addresses.is_loopback(route["source"]) else route["source"]
+        for host, route in routes.items()
+    }
 
 
 def _interfaces(
-    fleet: Fleet, facts: Mapping[Host, Facts], routes: Mapping[Host, Message], resolved: Mapping[Host, str]
+    fleet: Fleet, facts: Mapping[Host, Facts], sources: Mapping[Host, str], resolved: Mapping[Host, str]
 ) -> dict[str, dict[str, str]]:
-    # A name can lead the master to itself over loopback. Its way to the others is the address that they used.
-    outside = next(
-        (route["peer"] for route in routes.values() if not addresses.is_loopback(route["peer"])), None
-    )
     chosen = {}
-    for host, route in routes.items():
-        source = outside if outside and addresses.is_loopback(route["source"]) else route["source"]
+    for host, source in sources.items():
         settings = addresses.interface_settings(facts[host], source, resolved.get(host))
         for name, (value, why) in settings.items():
             fleet.emit(Notice("verbose", f"{host.label}: {name}={value}, as {why}"))

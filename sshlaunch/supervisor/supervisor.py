@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import dataclasses
+import json
 import signal
+import socket
 from collections.abc import Awaitable, Callable
 
 from ..events import Emit, Outcome
@@ -26,11 +29,20 @@ class Supervisor:
     fleet: Fleet
 
     def __init__(
-        self, request: Request[ClusterSpec], run_id: str, log_dir: str, work: Work, emit: Emit, hush: Hush
+        self,
+        request: Request[ClusterSpec],
+        run_id: str,
+        log_dir: str | None,
+        work: Work,
+        emit: Emit,
+        hush: Hush,
     ) -> None:
         self.run_id = run_id
         self.log_dir = log_dir
         self.emit = emit
+        self.on_stop_order: Callable[[], None] = lambda: self.deliver(signal.SIGTERM)
+        self.attempts: list[Outcome] = []
+        self.stopped_by: signal.Signals | None = None
         self.prompter = Prompter(hush)
         self._request = request
         self._work = work
@@ -38,12 +50,12 @@ class Supervisor:
         self._task: asyncio.Future[Outcome] | None = None
         self._attempt: Attempt | None = None
         self._pending: set[signal.Signals] = set()
-        self._stopped_by: signal.Signals | None = None
 
-    def run(self) -> Outcome:
-        """Blocks until the run is over and the hosts are clean."""
+    def run(self, control: socket.socket | None) -> Outcome:
+        """Blocks until the run is over and the hosts are clean. Other commands may call on `control`."""
         try:
-            return self._loop.run_until_complete(self._conduct())
+            outcome = self._loop.run_until_complete(self._serve(control))
+            return dataclasses.replace(outcome, attempts=tuple(self.attempts))
         finally:
             self._loop.run_until_complete(self._loop.shutdown_default_executor())
             self._loop.close()
@@ -57,9 +69,33 @@ class Supervisor:
         """While an attempt runs, signals go to its ranks. At any other time they cancel the work."""
         self._attempt = attempt
         try:
-            return await attempt.run()
+            self.attempts.append(await attempt.run())
+            return self.attempts[-1]
         finally:
             self._attempt = None
+
+    async def _serve(self, control: socket.socket | None) -> Outcome:
+        # A copy, as the run counts as alive for as long as the socket is open, and must until it is on record.
+        server = control and await asyncio.start_unix_server(self._answer, sock=control.dup())
+        try:
+            return await self._conduct()
+        finally:
+            if server:
+                server.close()
+            others = asyncio.all_tasks() - {asyncio.current_task()}
+            for task in others:
+                task.cancel()
+            await asyncio.gather(*others, return_exceptions=True)
+
+    async def _answer(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        with contextlib.closing(writer), contextlib.suppress(OSError, ValueError, asyncio.CancelledError):
+            order = await reader.readline()
+            if order == b"stop\n":
+                self.on_stop_order()
+            elif order == b"stacks\n":
+                stacks = {} if self._attempt is None else await self._attempt.stacks(force=False)
+                writer.write(json.dumps(list(stacks.items())).encode())
+                await writer.drain()
 
     async def _conduct(self) -> Outcome:
         self.fleet = Fleet(self._request, self.emit, self.prompter)
@@ -72,8 +108,8 @@ class Supervisor:
             pass
         finally:
             await self.fleet.close()
-        assert self._stopped_by is not None
-        return Outcome("stopped", 128 + self._stopped_by, cause=self._stopped_by.name)
+        assert self.stopped_by is not None
+        return Outcome("stopped", 128 + self.stopped_by, cause=self.stopped_by.name)
 
     def _await_echo(self, number: signal.Signals) -> None:
         if number not in self._pending:
@@ -86,7 +122,7 @@ class Supervisor:
             if self._attempt is not None:
                 self._attempt.relay(number)
             return
-        self._stopped_by = self._stopped_by or number
+        self.stopped_by = self.stopped_by or number
         if self._attempt is not None:
             self._attempt.interrupt(number)
         elif self._task is not None:

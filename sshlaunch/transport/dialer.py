@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 
 from ..hosts import Host
 from ..spec import ClusterSpec
-from . import bootstrap, openssh_client, settings
+from . import bootstrap, openssh_client, settings, srun
 from .askpass import Askpass
 from .gate import Gate
 from .known_hosts import KnownHosts
@@ -34,9 +34,9 @@ _Explain = Callable[[bool, float], "Unreachable | None"]
 class Dialer:
     """What the connections of one run share. Each host's thread calls `open_shell`."""
 
-    def __init__(self, spec: ClusterSpec, prompter: Prompter, *, local: bool) -> None:
+    def __init__(self, spec: ClusterSpec, prompter: Prompter, route: str) -> None:
         self._spec = spec
-        self._local = local
+        self._route = route
         self._lock = threading.Lock()
         self._gates: dict[str, Gate] = collections.defaultdict(Gate)
         # What stands in the way at a jump host, by route. The other hosts behind it do not try again.
@@ -49,8 +49,12 @@ class Dialer:
 
     def open_shell(self, host: Host, abort: Abort, note: Note) -> Stream:
         """A stream to a shell on the host that has shown its marker and waits for one line."""
+        if self._route == "srun":
+            step = srun.open_shell(host.name)
+            note("verbose", "by srun")
+            return self._greeted(step, abort, functools.partial(srun.explain, step))
         found = None
-        if not self._local:
+        if self._route == "ssh":
             with self._resolving:
                 abort.sleep(0)
                 found = settings.resolve(host, self._spec, abort)

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from . import messages
 from .bootstrap import last_lines
 from .settings import Settings, is_exposed
-from .stream import Dropped, UnknownKey, Unreachable
+from .stream import Dropped, Offline, UnknownKey, Unreachable
 
 # ssh never got the server's greeting. Behind a proxy, whatever else it wrote is about the proxy.
 _NO_GREETING = re.compile(r"(kex|ssh)_exchange_identification")
@@ -78,15 +78,15 @@ def connection_problem(settings: Settings, errors: str, timeout: float, proven: 
     if at_proxy(settings, errors):
         # A proxy that ends without a word may have had its login refused, as `ssh -q -W` does.
         busy = (proven or _HUNG_UP.search(errors)) and not _FINAL.search(errors)
-        return (Dropped if busy else Unreachable)(
+        return (Dropped if busy else Offline if "open failed" in errors else Unreachable)(
             f"not reached through `{settings.proxy}`. Check that it works, and that the host is up\n{said}".strip()
         )
     if "Could not resolve hostname" in errors:
-        return Unreachable(messages.unresolved(settings))
+        return Offline(messages.unresolved(settings))
     if re.search(r"(Connection|Operation) timed out", errors):
-        return Unreachable(messages.no_connection(settings, messages.no_answer(timeout)))
+        return Offline(messages.no_connection(settings, messages.no_answer(timeout)))
     if failed := re.search(r"connect to host \S+ port \d+: (.*)", errors):
-        return Unreachable(messages.no_connection(settings, last_lines(failed[1])))
+        return Offline(messages.no_connection(settings, last_lines(failed[1])))
     if _NO_GREETING.search(errors):
         return Dropped(messages.hung_up(settings))
     if _HANG_UP_LINE.search(errors):

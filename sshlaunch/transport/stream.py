@@ -15,7 +15,11 @@ class Unreachable(SshlaunchError):
     """No shell could be had on the host."""
 
 
-class Dropped(Unreachable):
+class Offline(Unreachable):
+    """No login was refused: the host was not there to ask, and may come back."""
+
+
+class Dropped(Offline):
     """The server hung up before the login, as a busy one does. Only this is worth another try."""
 
 

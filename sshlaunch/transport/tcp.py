@@ -8,7 +8,7 @@ import time
 
 from . import messages
 from .settings import Settings
-from .stream import Abort, Unreachable
+from .stream import Abort, Offline
 
 _FAMILIES = {"inet": socket.AF_INET, "inet6": socket.AF_INET6}
 
@@ -27,7 +27,7 @@ def connect(settings: Settings, timeout: float, abort: Abort) -> socket.socket:
     try:
         addresses = socket.getaddrinfo(settings.hostname, settings.port, family, socket.SOCK_STREAM)
     except (OSError, UnicodeError):
-        raise Unreachable(messages.unresolved(settings)) from None
+        raise Offline(messages.unresolved(settings)) from None
     deadline = time.monotonic() + timeout
     problem = ""
     for index, (family, kind, protocol, _, address) in enumerate(addresses):
@@ -51,7 +51,7 @@ def connect(settings: Settings, timeout: float, abort: Abort) -> socket.socket:
             problem = error.strerror or messages.no_answer(timeout)
         else:
             return connection
-    raise Unreachable(messages.no_connection(settings, problem))
+    raise Offline(messages.no_connection(settings, problem))
 
 
 def shut(connection: socket.socket) -> None:

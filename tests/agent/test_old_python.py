@@ -1,25 +1,12 @@
 """Hosts may have Python 3.8, and nothing but its standard library."""
 
 import ast
-import os
-import shutil
-import subprocess
 import sys
 from pathlib import Path
 
-import pytest
-from support import require
 from support.scripts import DIRECT
 
 from sshlaunch import agent
-
-
-@pytest.fixture
-def python38():
-    candidates = [os.environ.get("SSHLAUNCH_TEST_PYTHON38"), shutil.which("python3.8")]
-    works = [p for p in candidates if p and subprocess.run([p, "-V"], capture_output=True).returncode == 0]
-    require(works, "needs python3.8 on PATH, or its path in SSHLAUNCH_TEST_PYTHON38")
-    return works[0]
 
 
 def test_the_agent_has_3_8_syntax_and_imports_only_the_standard_library():

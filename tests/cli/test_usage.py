@@ -67,7 +67,9 @@ def test_help_is_grouped_and_ends_with_examples_that_parse(launch):
 
 @pytest.mark.parametrize("name", parser.COMMANDS)
 def test_every_example_in_help_parses(name):
-    examples = [shlex.split(line, comments=True) for line in parser.COMMANDS[name].examples.splitlines()[1:]]
+    examples = [
+        shlex.split(line, comments=True) for line in parser.COMMANDS[name].text.examples.splitlines()[1:]
+    ]
     ours = [words[1:] for words in examples if words[:1] == ["sshlaunch"]]
     assert ours and all(parser.parse(words)[0] in parser.COMMANDS for words in ours)
 

@@ -151,7 +151,6 @@ def test_a_launch_does_not_ship_its_own_logs_or_copy(sync, project):
     assert sorted(os.listdir(project / "copy")) == [".sshlaunch-sync", "train.py"]
 
 
-@pytest.mark.xfail(strict=True, reason="read_job does not pass the script through path_in_copy")
 def test_an_absolute_path_into_the_project_runs_the_copy(sync, project, copy):
     project.write({"bin/train.py": WHERE})
     assert lines_of(succeeded(sync(script=project / "bin/train.py")), 0) == [str(copy / "bin/train.py")]

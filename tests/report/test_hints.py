@@ -12,7 +12,7 @@ from sshlaunch.report import hints
         ("torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB.", "", "GPU is full"),
         ("ncclSystemError: System call (e.g. socket, malloc) failed\nLast error:\n"
          "socketStartConnect: Connect to 172.17.0.1<4711> failed : No route to host", "", "--interface"),
-        ("ncclInternalError: Internal check failed.", "n1:7:7 [0] NCCL WARN Bootstrap : no socket interface found", "interface="),
+        ("ncclInternalError: Internal check failed.", "NCCL WARN Bootstrap : no socket interface found", "interface="),
         ("ncclSystemError: System call failed\nLast error:\nCall to ibv_reg_mr failed", "", "memlock"),
         ("ncclInvalidUsage\nDuplicate GPU detected : rank 0 and rank 1 both on CUDA device 1000", "", "set_device"),
         ("ncclUnhandledCudaError: Call to CUDA function failed.", "", "--nccl-info"),

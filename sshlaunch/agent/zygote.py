@@ -1,0 +1,190 @@
+"""The warm process of `--preload`. It runs as a script: it imports modules once, and forks each rank.
+
+It talks to the agent over the socket that is its standard input, a line of JSON at a time.
+"""
+
+from __future__ import annotations
+
+import array
+import contextlib
+import gc
+import importlib
+import importlib.machinery
+import json
+import os
+import runpy
+import socket
+import sys
+import time
+import traceback
+import types
+from typing import Any
+
+# What DDP and the optimisers import on first use, which takes longer than torch itself.
+_WITH_TORCH = ("torch.distributed", "torch.nn.parallel", "torch.optim", "torch._dynamo")
+_READ_THE_RANK = ("lightning", "pytorch_lightning", "lightning_fabric")
+
+
+def warm_up(modules: list[str]) -> dict[str, Any]:
+    for name in modules:
+        try:
+            importlib.import_module(name)
+        except BaseException as error:
+            return {
+                "error": f"--preload {name}: {traceback.format_exception_only(type(error), error)[-1].strip()}"
+            }
+        torch: Any = sys.modules.get("torch")
+        if torch is not None and torch.cuda.is_initialized():
+            return {
+                "error": f"--preload {name} has initialised CUDA, which no forked rank could use. Leave it out"
+            }
+    for name in _WITH_TORCH if "torch" in modules else ():
+        with contextlib.suppress(Exception):
+            importlib.import_module(name)
+    if "torch.distributed.rendezvous" in sys.modules:
+        skip_the_back_off(sys.modules["torch.distributed.rendezvous"])
+    warnings = [
+        f"--preload has imported {name}, which reads the rank as it is imported: every rank will act as rank 0"
+        for name in _READ_THE_RANK
+        if name in sys.modules
+    ][:1]
+    # Libraries that are safe to fork end their threads at a fork.
+    os.waitpid(os.fork() or os._exit(0), 0)
+    if os.path.isdir("/proc/self/task") and len(os.listdir("/proc/self/task")) > 1:
+        warnings.append(
+            "--preload has started threads, which forked ranks will lack. If ranks hang, preload less"
+        )
+    # So that the collector of each rank leaves these pages shared, and has little to do at exit.
+    gc.freeze()
+    return {"warnings": warnings}
+
+
+def skip_the_back_off(rendezvous: Any) -> None:
+    """Forked ranks all call at once. torch would have those that beat rank 0 wait half a second or more."""
+    create = getattr(rendezvous, "_create_c10d_store", None)
+
+    def create_when_listening(hostname: str, port: int, rank: int, *args: Any, **kwargs: Any) -> Any:
+        deadline = time.monotonic() + 5
+        while rank != 0 and time.monotonic() < deadline:
+            try:
+                socket.create_connection((hostname, port), 1).close()
+                break
+            except OSError:
+                time.sleep(0.02)
+        assert create is not None
+        return create(hostname, port, rank, *args, **kwargs)
+
+    if create is not None:
+        rendezvous._create_c10d_store = create_when_listening
+
+
+def receive(agent: socket.socket) -> tuple[Any, list[int]]:
+    line, fds = b"", array.array("i")
+    while not line.endswith(b"\n"):
+        data, extra, _, _ = agent.recvmsg(1 << 16, socket.CMSG_SPACE(2 * fds.itemsize))
+        if not data:
+            os._exit(0)
+        line += data
+        for _, _, packed in extra:
+            fds.frombytes(packed)
+    return json.loads(line, object_hook=native), list(fds)
+
+
+def native(fields: dict[str, Any]) -> dict[str, Any]:
+    """The agent's text is UTF-8 whatever the locale. A rank's has to be as the locale would have made it."""
+
+    def convert(value: Any) -> Any:
+        if isinstance(value, str):
+            return os.fsdecode(value.encode("utf-8", "surrogateescape"))
+        return [convert(item) for item in value] if isinstance(value, list) else value
+
+    return {convert(name): convert(value) for name, value in fields.items()}
+
+
+def serve(agent: socket.socket) -> dict[str, Any]:
+    """Returns only in a rank. It forks twice, so that the rank's parent is the agent."""
+    while True:
+        order, fds = receive(agent)
+        middle = os.fork()
+        if middle == 0:
+            if os.fork():
+                os._exit(0)
+            os.setsid()
+            for target, fd in enumerate(fds, 1):
+                os.dup2(fd, target)
+        else:
+            os.waitpid(middle, 0)
+        for fd in fds:
+            os.close(fd)
+        if middle == 0:
+            agent.sendall(b'{"pid":%d}\n' % os.getpid())
+            agent.close()
+            return dict(order)
+
+
+def become_fresh(env: dict[str, str], first_env: dict[str, str]) -> None:
+    """Undo what a fork shares that a new process would have of its own."""
+    os.environ.update({name: value for name, value in env.items() if first_env.get(name) != value})
+    loaded: dict[str, Any] = sys.modules
+    if "numpy.random" in loaded:
+        loaded["numpy.random"].seed()
+    if "torch" in loaded:
+        loaded["torch"].default_generator.seed()
+    if "multiprocessing" in loaded:
+        loaded["multiprocessing"].current_process().authkey = os.urandom(32)
+    hook: dict[str, Any] = {"__name__": "hook"}
+    with open(os.path.join(HERE, "hook", "sitecustomize.py")) as file:
+        exec(file.read(), hook)
+    hook["install"](HERE)
+
+
+def first_folder(words: list[str]) -> str:
+    """`sys.path[0]` for these words of a command line, which follow `python -u`."""
+    if words[0] == "-m":
+        return os.getcwd()
+    script = words[words[0] == "--"]
+    return os.path.dirname(os.path.realpath(script)) if is_source(script) else os.path.abspath(script)
+
+
+def is_source(script: str) -> bool:
+    return not (os.path.isdir(script) or script.endswith((".zip", ".pyz")))
+
+
+def prepare_main(command: list[str]) -> tuple[types.CodeType, dict[str, Any]]:
+    """The code to run, in a new `__main__`, as the interpreter would for this command."""
+    words = command[2:]
+    main = sys.modules["__main__"] = types.ModuleType("__main__")
+    vars(main).update(__builtins__=__builtins__, __annotations__={})
+    vars(sys).update(orig_argv=command)
+    sys.path[0] = first_folder(words)
+    sys.argv[:] = ["-m", *words[2:]] if words[0] == "-m" else words[words[0] == "--" :]
+    if words[0] == "-m" or not is_source(sys.argv[0]):
+        call = (words[1], True) if words[0] == "-m" else ("__main__", False)
+        return compile(f"runpy._run_module_as_main{call!a}", "<frozen runpy>", "exec"), {"runpy": runpy}
+    path = os.path.join(os.getcwd(), sys.argv[0]) if sys.version_info >= (3, 9) else sys.argv[0]
+    vars(main).update(
+        __file__=path, __cached__=None, __loader__=importlib.machinery.SourceFileLoader("__main__", path)
+    )
+    with open(path, "rb") as file:
+        return compile(file.read(), path, "exec", dont_inherit=True), vars(main)
+
+
+if __name__ == "__main__":
+    HERE = os.path.dirname(os.path.abspath(__file__))
+    # Held here, as this module leaves sys.modules in each rank.
+    _self, _first_env = sys.modules[__name__], dict(os.environ)
+    _agent = socket.socket(fileno=os.dup(0))
+    with open(os.devnull) as _null:
+        os.dup2(_null.fileno(), 0)
+    _wanted = receive(_agent)[0]
+    sys.path[0] = first_folder(sys.argv[1:])
+    _agent.sendall(json.dumps(warm_up(_wanted["modules"])).encode() + b"\n")
+    _order = serve(_agent)
+    become_fresh(_order["env"], _first_env)
+    try:
+        exec(*prepare_main(_order["command"]))
+    except BaseException as _error:
+        # The traceback is the script's own. From Python 3.11, a bare raise does not add this frame again.
+        while _error.__traceback__ and _error.__traceback__.tb_frame.f_globals is globals():
+            _error.__traceback__ = _error.__traceback__.tb_next
+        raise

@@ -1,0 +1,65 @@
+"""The socket on which a live run takes orders from `sshlaunch stop` and `sshlaunch stacks`.
+
+It is also the sign of life: only a running supervisor answers, whatever has become of its pid. It lies in a
+folder that only its owner can enter.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import socket
+from collections.abc import Iterator
+from pathlib import Path
+
+_LONGEST_PATH = 100
+
+
+@contextlib.contextmanager
+def listening(path: Path) -> Iterator[socket.socket | None]:
+    """None where the file system can hold no socket. The run goes on without."""
+    with socket.socket(socket.AF_UNIX) as listener:
+        try:
+            os.makedirs(path.parent, 0o700, exist_ok=True)
+            with _short(path) as address:
+                listener.bind(address)
+            listener.listen()
+        except OSError:
+            yield None
+            return
+        try:
+            yield listener
+        finally:
+            with contextlib.suppress(OSError):
+                path.unlink()
+
+
+def call(path: Path, order: str = "", timeout: float = 15) -> bytes | None:
+    """The supervisor's answer, or None if there is no supervisor. With no order, only find out which."""
+    with socket.socket(socket.AF_UNIX) as line:
+        line.settimeout(timeout)
+        try:
+            with _short(path) as address:
+                line.connect(address)
+        except (FileNotFoundError, ConnectionRefusedError):
+            return None
+        except (BlockingIOError, TimeoutError):
+            return b""  # It is there, but frozen or done with orders.
+        with contextlib.suppress(OSError):
+            if order:
+                line.sendall(order.encode() + b"\n")
+                return b"".join(iter(lambda: line.recv(65536), b""))
+        return b""
+
+
+@contextlib.contextmanager
+def _short(path: Path) -> Iterator[str]:
+    """A socket's address has about 100 bytes. Linux can reach its folder through a descriptor instead."""
+    if len(os.fsencode(path)) <= _LONGEST_PATH:
+        yield str(path)
+        return
+    folder = os.open(path.parent, os.O_RDONLY)
+    try:
+        yield f"/proc/self/fd/{folder}/{path.name}"
+    finally:
+        os.close(folder)

@@ -1,0 +1,87 @@
+"""The hosts that Slurm, PBS or LSF has granted to the job in which this process runs."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+from ..errors import InputError
+from ..textfile import MIB, read_text
+from .pool import Host, ResourcePool
+from .ranges import expand
+
+# From here up, a step's number stands for a batch script or salloc's shell.
+_FIRST_SPECIAL_STEP = 0xFFFFFFF0
+
+
+@dataclass(frozen=True)
+class Allocation:
+    """Slots are GPUs, never the CPUs that schedulers count. They are None where only the host can tell."""
+
+    scheduler: str
+    pool: ResourcePool
+
+
+def find_allocation(environ: Mapping[str, str]) -> Allocation | None:
+    for name, reader in (("Slurm", _slurm), ("PBS", _pbs), ("LSF", _lsf)):
+        try:
+            hosts = reader(environ)
+        except InputError as error:
+            raise InputError(f"cannot read this {name} job's hosts: {error}. Or name them with -H") from None
+        if hosts:
+            return Allocation(name, ResourcePool(hosts))
+    return None
+
+
+def in_slurm_step(environ: Mapping[str, str]) -> bool:
+    """Whether srun started this process. A batch script has SLURM_PROCID and SLURM_NTASKS too."""
+    step = environ.get("SLURM_STEP_ID", "")
+    return bool(environ.get("SLURM_STEP_NUM_TASKS")) and step.isdecimal() and int(step) < _FIRST_SPECIAL_STEP
+
+
+def _slurm(environ: Mapping[str, str]) -> list[Host]:
+    nodes = environ.get("SLURM_JOB_NODELIST") or environ.get("SLURM_NODELIST")
+    if not nodes:
+        return []
+    names = expand(nodes)
+    # SLURM_GPUS_PER_NODE reads 8 or a100:4,v100:4. SLURM_GPUS_ON_NODE is true of this node alone.
+    count = environ.get("SLURM_GPUS_PER_NODE") or (
+        environ.get("SLURM_GPUS_ON_NODE") if len(names) == 1 else ""
+    )
+    return _hosts(names, sum(map(int, re.findall(r"(?:^|[:,])(\d{1,4})(?=,|$)", count or ""))))
+
+
+def _pbs(environ: Mapping[str, str]) -> list[Host]:
+    if not environ.get("PBS_NODEFILE"):
+        return []
+    names = _words(environ["PBS_NODEFILE"])
+    granted: dict[str, list[str]] = {}
+    # Torque lists each granted GPU as HOST-gpuN.
+    for entry in _words(environ["PBS_GPUFILE"]) if environ.get("PBS_GPUFILE") else ():
+        name, _, device = entry.rpartition("-gpu")
+        granted.setdefault(name.partition(".")[0], []).append(device)
+    if not granted:
+        return _hosts(names, _gpus_here(environ))
+    devices = {name: granted.get(name.partition(".")[0]) for name in names}
+    return [Host(name, name, devices=tuple(own)) for name, own in devices.items() if own]
+
+
+def _lsf(environ: Mapping[str, str]) -> list[Host]:
+    names = environ.get("LSB_MCPU_HOSTS", "").split()[::2] or environ.get("LSB_HOSTS", "").split()
+    if not names and environ.get("LSB_DJOB_HOSTFILE"):
+        names = _words(environ["LSB_DJOB_HOSTFILE"])
+    return _hosts(names, _gpus_here(environ))
+
+
+def _gpus_here(environ: Mapping[str, str]) -> int:
+    """A login over SSH cannot see the grant, so every host is taken to have been granted as many as this one."""
+    return len([device for device in environ.get("CUDA_VISIBLE_DEVICES", "").split(",") if device.strip()])
+
+
+def _words(path: str) -> list[str]:
+    return read_text(path, kind="node file", limit=16 * MIB).text.split()
+
+
+def _hosts(names: Iterable[str], slots: int) -> list[Host]:
+    return [Host(name, name, slots or None) for name in dict.fromkeys(names)]

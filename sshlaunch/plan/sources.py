@@ -1,0 +1,126 @@
+"""Where a run's hosts come from: the user, a platform, a scheduler, or failing those, this machine."""
+
+from __future__ import annotations
+
+import dataclasses
+import socket
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from .. import hosts
+from ..errors import InputError
+from ..hosts import Host, ResourcePool
+from ..hosts.platforms import Platform, find_platform
+from ..hosts.schedulers import find_allocation
+from ..spec import ClusterSpec, GroupSpec, JobOptions, as_tuple
+
+_FIXED_PORT = 29500
+
+
+@dataclass(frozen=True)
+class Layout:
+    """A job of which this supervisor starts one node. Nothing connects it to the others' supervisors."""
+
+    # Of every node. Where None, it is taken to be the same as this node's.
+    slots: tuple[int | None, ...]
+    node_rank: int
+    master: str
+    port: int
+    env: Mapping[str, str]
+    wrapper: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Source:
+    # The hosts that this supervisor starts.
+    pool: ResourcePool
+    # "local", "srun" or "ssh".
+    route: str
+    spares: tuple[Host, ...] = ()
+    layout: Layout | None = None
+    # For the user, where the hosts were not theirs to name.
+    note: str | None = None
+
+
+def find_source(spec: ClusterSpec, environ: Mapping[str, str]) -> Source:
+    named = None
+    if spec.hostfile or spec.hosts:
+        text = ",".join(as_tuple(spec.hosts))
+        named = hosts.read_hostfile(spec.hostfile) if spec.hostfile else hosts.parse_hosts(text)
+    platform = find_platform(environ) if named is None and isinstance(spec, JobOptions) else None
+    allocation = find_allocation(environ) if named is None and platform is None else None
+    pool = named or (allocation.pool if allocation else None)
+    if isinstance(spec, JobOptions) and (platform is not None or spec.node_rank is not None):
+        return _own_node(spec, pool, platform)
+    route = "local" if pool is None else "ssh"
+    if spec.transport == "srun" or (
+        spec.transport == "auto" and allocation and allocation.scheduler == "Slurm"
+    ):
+        if "SLURM_JOB_ID" not in environ or pool is None:
+            raise InputError(
+                "--transport srun works inside a Slurm allocation. Run it under sbatch or salloc"
+            )
+        route = "srun"
+    pool = pool or hosts.parse_hosts("localhost")
+    chosen = _select(spec, pool, spec.num_nodes)
+    note = f"hosts from the {allocation.scheduler} allocation: {hosts.fold(chosen)}" if allocation else None
+    return Source(chosen, route, _spares(spec, pool, len(chosen)), note=note)
+
+
+def _select(spec: ClusterSpec, pool: ResourcePool, num_nodes: int | None) -> ResourcePool:
+    per_node = spec.nproc_per_node if isinstance(spec, GroupSpec) else None
+    return hosts.select(
+        pool, include=spec.include, exclude=spec.exclude, num_nodes=num_nodes, nproc_per_node=per_node
+    )
+
+
+def _spares(spec: ClusterSpec, pool: ResourcePool, used: int) -> tuple[Host, ...]:
+    if not (isinstance(spec, JobOptions) and spec.max_restarts):
+        return ()
+    rest = hosts.select(pool, include=spec.include, exclude=spec.exclude, num_nodes=None, nproc_per_node=None)
+    most = spec.nproc_per_node
+    return tuple(
+        dataclasses.replace(host, slots=min(host.slots or most, most)) if most else host
+        for host in rest.hosts[used:]
+    )
+
+
+def _own_node(spec: JobOptions, pool: ResourcePool | None, platform: Platform | None) -> Source:
+    node_rank = spec.node_rank if spec.node_rank is not None or platform is None else platform.node_rank
+    assert node_rank is not None
+    if pool is not None:
+        pool = _select(spec, pool, spec.num_nodes)
+        everyone, master = list(pool.hosts), pool.hosts[0].addr or pool.hosts[0].name
+    else:
+        names = platform.hosts if platform else ()
+        count = spec.num_nodes or len(names) or 1
+        slots = spec.nproc_per_node or (platform.slots if platform else None)
+        own = names[node_rank] if node_rank < len(names) else socket.gethostname()
+        [host] = _select(spec, ResourcePool([Host("localhost", "localhost", slots)]), None).hosts
+        everyone = [dataclasses.replace(host, label=own)] * count
+        master = names[0] if names else "127.0.0.1" if count == 1 else ""
+    if node_rank >= len(everyone):
+        raise InputError(
+            f"--node-rank {node_rank} is past the job's last node, {len(everyone) - 1}. Check --num-nodes or the hosts"
+        )
+    if not (spec.master_addr or master):
+        raise InputError(
+            "--node-rank needs to know where node 0 is. Add --master-addr, or the job's hostfile"
+        )
+    if spec.max_restarts and (len(everyone) > 1 or spec.node_rank is not None):
+        raise InputError(
+            "--max-restarts needs one supervisor for all nodes, and here each node has its own. Drop the option, "
+            "and have the platform restart the job"
+        )
+    layout = Layout(
+        slots=tuple(host.slots for host in everyone),
+        node_rank=node_rank,
+        master=spec.master_addr or master,
+        port=spec.master_port or (platform and platform.port) or _FIXED_PORT,
+        env=platform.env if platform else {},
+        wrapper=platform.wrapper if platform else (),
+    )
+    note = f"this is node {node_rank} of {len(everyone)}" + (f", by {platform.name}" if platform else "")
+    return Source(
+        ResourcePool([everyone[node_rank]], pool.warnings if pool else ()), "local", (), layout, note
+    )

@@ -1,0 +1,139 @@
+"""The cargo of `launch_fn`: a pickled call out to the hosts, and the ranks' values or error back."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import linecache
+import marshal
+import os
+import pickle
+import sys
+import types
+import zipfile
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from ..errors import InputError, SshlaunchError
+from ..events import Outcome
+from ..hosts import Host
+from ..plan.facts import Facts
+from ..transport.stream import Unfit
+from . import blobs
+from .fleet import Fleet
+from .job import Cargo
+from .link import Link
+
+
+class RemoteTraceback(Exception):
+    """Holds the text of a rank's traceback, which no pickle can carry."""
+
+
+class FunctionCall(Cargo):
+    """Raises InputError at once if the call cannot be pickled."""
+
+    def __init__(self, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        import cloudpickle
+
+        if not callable(function):
+            raise InputError(f"launch_fn needs a function, not {function!r:.80}. launch_dist runs a script")
+        try:
+            call, sources = _pickled((function, tuple(args), dict(kwargs)))
+        except Exception as error:
+            raise InputError(
+                f"the function and its arguments cannot be sent to the ranks: {error}. Make such things inside it"
+            ) from error
+        # A function of an imported module goes by name, so ranks look for modules where this program does.
+        program = os.path.relpath(sys.path[0] or ".")
+        folders = dict.fromkeys([sys.path[0] if program.startswith("..") else program, "."])
+        self._files = {
+            "call": pickle.dumps((list(folders), sources)) + call,
+            "cloudpickle.zip": _zipped(Path(cloudpickle.__file__).parent),
+        }
+        self._delivered: set[Link] = set()
+        self._values: dict[int, bytearray] = {}
+        self._error: bytearray | None = None
+
+    async def deliver(self, fleet: Fleet, facts: Mapping[Host, Facts]) -> None:
+        async def send(link: Link) -> None:
+            theirs, ours = link.login.python_version[:2], sys.version_info[:2]
+            if theirs != ours:
+                raise Unfit(
+                    f"{link.login.python} is Python {theirs[0]}.{theirs[1]}, and a function from {ours[0]}.{ours[1]} "
+                    "cannot run there. Choose the same version with python= or setup=, or use launch_dist"
+                )
+            for name, data in self._files.items():
+                await blobs.put(link, name, data)
+            self._delivered.add(link)
+
+        await fleet.all(
+            "sending the function",
+            [fleet.links[h] for h in facts if fleet.links[h] not in self._delivered],
+            send,
+        )
+
+    async def collect(self, fleet: Fleet, outcome: Outcome) -> None:
+        assert outcome.plan is not None
+        attempt, nodes = outcome.plan.attempt, {fleet.links[node.host]: node for node in outcome.plan.nodes}
+
+        async def fetch(link: Link) -> None:
+            for rank in nodes[link].ranks:
+                value = await blobs.get(link, f"value-{attempt}-{rank.rank}")
+                if value is None:
+                    raise Unfit(f"rank {rank.rank} exited without returning from the function")
+                self._values[rank.rank] = value
+
+        if outcome.reason == "succeeded":
+            await fleet.all("fetching the values", list(nodes), fetch)
+        elif outcome.culprit is not None:
+            link = next(link for link in nodes if link.label == outcome.culprit.host)
+            with contextlib.suppress(SshlaunchError):
+                self._error = await blobs.get(link, f"error-{attempt}-{outcome.culprit.rank}")
+
+    def values(self) -> list[Any]:
+        try:
+            return [pickle.loads(self._values.pop(rank)) for rank in sorted(self._values)]
+        except Exception as error:
+            raise SshlaunchError(
+                f"a rank's value cannot be loaded here: {error!r}. Return simpler values"
+            ) from error
+
+    def error(self) -> BaseException | None:
+        """The culprit's exception, or only its text where that cannot be rebuilt here."""
+        if self._error is None:
+            return None
+        pickled, text = pickle.loads(self._error)
+        remote = RemoteTraceback(f"\n{text}")
+        with contextlib.suppress(Exception):
+            error: BaseException = pickle.loads(pickled)
+            error.__cause__ = remote
+            return error
+        return remote
+
+
+def _pickled(call: object) -> tuple[bytes, dict[str, list[str]]]:
+    """With the source of all code in it, so that tracebacks show lines of files and cells that hosts lack."""
+    import cloudpickle
+
+    sources = {}
+
+    class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+        def reducer_override(self, obj: Any) -> Any:
+            if isinstance(obj, types.CodeType):
+                # cloudpickle's own way drops the file's name.
+                sources[obj.co_filename] = list(linecache.getlines(obj.co_filename))
+                return marshal.loads, (marshal.dumps(obj),)
+            return super().reducer_override(obj)
+
+    buffer = io.BytesIO()
+    Pickler(buffer).dump(call)
+    return buffer.getvalue(), sources
+
+
+def _zipped(package: Path) -> bytes:
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w") as archive:
+        for path in sorted(package.glob("*.py")):
+            archive.writestr(f"{package.name}/{path.name}", path.read_bytes())
+    return buffer.getvalue()

@@ -1,0 +1,178 @@
+"""--detach, and the commands that look at runs."""
+
+import json
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from support import alive, require_root, wait_for
+from support.scripts import DIRECT, FAMILY, ready, running
+
+FORMAT_1 = Path(__file__).parents[1] / "fixtures/format-1"
+
+
+@pytest.fixture
+def ask(launch):
+    """A command, run from another folder than the job's."""
+    return lambda *words: launch.run(*words, cwd="/")
+
+
+def listed(ask):
+    return {run["run_id"]: run for run in json.loads(ask("ps", "--json").out)}
+
+
+def test_a_detached_run_survives_logout_and_can_be_followed_to_its_end(
+    cluster, launch, script, ask, tmp_path
+):
+    shell = ["sh", "-c", 'id=$("$@"); echo "id=$id status=$?"; read _', "sh"]
+    login = launch.terminal(
+        *DIRECT, "--detach", "--log-dir", "logs", script(FAMILY), on=cluster, prefix=shell
+    )
+    [run_id] = login.wait_for(re.compile(r"id=(\S+) status=0"))
+    assert "not from a laptop" in login.out
+    login.hang_up()
+    login.wait()
+    assert [listed(ask)[run_id][key] for key in ("status", "ranks", "hosts")] == [
+        "running",
+        3,
+        ["zeta", "alpha"],
+    ]
+    assert re.search(rf"{run_id} +running +0:00:\d\d +3 +zeta,alpha +/", ask("ps").out)
+    follower = launch("logs", "-f", cwd="/")
+    ready(follower, 3)
+    assert "ranks 0-2 in <module> at train.py:" in ask("stacks").out
+    stacks = json.loads(ask("stacks", run_id[:-2], "--json").out)
+    assert [(rank["rank"], rank["host"], rank["stack"][-1]["function"]) for rank in stacks][2] == (
+        2,
+        "alpha",
+        "<module>",
+    )
+    (tmp_path / "fail-2").touch()
+    assert follower.wait().returncode == 1
+    assert "[alpha:2] ValueError: bad batch" in follower.err and "rank 2 on alpha failed" in follower.err
+    later = ask("logs", run_id[-6:], "--show-ranks", 1)
+    assert later.returncode == 0 and re.fullmatch(r"\[zeta:1\] ready \d+\n", later.out)
+
+
+def test_a_failure_before_the_ranks_are_up_is_reported_as_usual(cluster, launch):
+    run = launch.run(*DIRECT, "--detach", "missing.py", on=cluster)
+    assert (run.returncode, run.out) == (255, "") and "there is no script missing.py" in run.err
+
+
+def test_ctrl_c_before_the_ranks_are_up_stops_a_run_that_would_detach(launch, script, tmp_path):
+    run = launch.terminal(*DIRECT, "--detach", "--setup", "touch waiting; sleep 600", script("pass"))
+    wait_for((tmp_path / "waiting").exists)
+    run.type("\x03")
+    assert run.wait().returncode == 130 and "detached" not in run.out
+
+
+def test_stop_ends_one_run_foreground_or_detached_and_a_bare_one_needs_exactly_one(
+    cluster, launch, script, ask
+):
+    assert "no run is live" in ask("stop").err
+    detached = launch.run(*DIRECT, "--detach", script(FAMILY), on=cluster).out.strip()
+    foreground = launch(*DIRECT, "--max-restarts", 3, "train.py")
+    pid = ready(foreground, 1)[0]
+    both = ask("stop")
+    assert both.returncode == 2 and detached in both.err and foreground.folder.name in both.err
+    stopped = json.loads(ask("stop", detached, "--json").out)
+    assert (stopped["reason"], stopped["returncode"], running(cluster), alive(pid)) == (
+        "stopped",
+        143,
+        [],
+        True,
+    )
+    assert ask("stop").returncode == 0 and not alive(pid) and foreground.wait().returncode == 143
+    assert "had ended already" in ask("stop", detached).err and ask("logs", "-f", detached).returncode == 143
+
+
+def test_stop_ends_a_librarys_run_and_not_the_program_around_it(launch, script, ask):
+    script(FAMILY)
+    code = "import sshlaunch; print(sshlaunch.launch_dist('train.py', launcher='direct', check=False).reason)"
+    program = launch("-c", code, program=[sys.executable])
+    ready(program, 1)
+    ask("stop")
+    assert program.wait().returncode == 0 and program.out.endswith("stopped\n")
+
+
+def test_a_dead_supervisor_shows_as_such_and_its_reused_pid_is_never_signalled(launch, script, ask):
+    run = launch(*DIRECT, script(FAMILY))
+    ready(run, 1)
+    follower, record = launch("logs", "-f"), run.folder / "run.json"
+    ready(follower, 1)
+    run.send(signal.SIGKILL)
+    assert follower.wait().returncode == 255 and "died" in follower.err
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as innocent:
+        record.write_text(json.dumps(json.loads(record.read_text()) | {"pid": innocent.pid}))
+        assert "supervisor died" in ask("ps").out and "died" in ask("stop", record.parent.name).err
+        assert ask("stacks").returncode == 2
+    assert innocent.returncode == 0
+
+
+def test_another_user_can_neither_read_nor_stop_a_run(launch, script, tmp_path):
+    require_root()
+    state = tmp_path / "state"
+    state.mkdir(0o755)
+    run = launch(*DIRECT, script(FAMILY), env={"XDG_STATE_HOME": state})
+    ready(run, 1)
+    [run_id] = os.listdir(state / "sshlaunch/runs")
+
+    def as_nobody(test):
+        return (
+            subprocess.run(
+                ["test", *test.split()], cwd=state / "sshlaunch", user=65534, group=65534
+            ).returncode
+            == 0
+        )
+
+    assert as_nobody(f"-d runs/{run_id}") and (state / "sshlaunch/control" / run_id).is_socket()
+    assert not as_nobody(f"-r runs/{run_id}/run.json") and not as_nobody(f"-e control/{run_id}")
+    run.send(signal.SIGTERM)
+    run.wait()
+
+
+def test_unknown_ambiguous_and_damaged_runs_are_clear_errors(launch, script, ask):
+    assert "there is no run" in ask("logs").err
+    ids = [launch.run(*DIRECT, script("pass")).folder.name for _ in range(2)]
+    launch.run("exec", "echo from exec")
+    assert "fits 3 runs" in ask("logs", "2").err and "no run 'x'" in ask("logs", "x").err
+    assert ask("logs").out == ""
+    (launch.runs_folder / ids[0] / "run.json").write_text("{")
+    (launch.runs_folder / ids[1] / "run.json").write_text('{"format": 99}')
+    assert "damaged" in ask("logs", ids[0]).err and "later sshlaunch" in ask("logs", ids[1]).err
+    assert len(listed(ask)) == 1 and ask("logs").out == "[localhost] from exec\n"
+
+
+def test_a_run_folder_of_format_1_opens_whole(launch, ask):
+    shutil.copytree(FORMAT_1, launch.runs_folder)
+    [summary] = listed(ask).values()
+    facts = [
+        summary[key] for key in ("status", "returncode", "program", "args", "hosts", "ranks", "attempts")
+    ]
+    assert facts == ["failed", 3, "train.py", ["--lr", "0.1"], ["zeta", "alpha"], 3, 2]
+    logs = ask("logs", "-f")
+    assert logs.returncode == 3 and "rank 2 on alpha failed with exit code 3" in logs.err
+    hosts = ["zeta", "zeta", "alpha"]
+    assert logs.out == "".join(f"[{hosts[rank]}:{rank}] attempt {k}\n" for k in range(2) for rank in range(3))
+
+
+def test_what_is_written_today_still_has_every_field_of_format_1(launch, script):
+    def fields(value, path=""):
+        if isinstance(value, list):
+            return {path} | {field for item in value for field in fields(item, path)}
+        inside = value.items() if isinstance(value, dict) and not path.endswith("env") else ()
+        return {path} | {field for key, item in inside for field in fields(item, f"{path}.{key}")}
+
+    def schema(folder):
+        events = [json.loads(line) for line in (folder / "events.jsonl").read_text().splitlines()]
+        return fields(json.loads((folder / "run.json").read_text())).union(
+            *(fields(e, e["event"]) for e in events)
+        )
+
+    run = launch.run(*DIRECT, "--max-restarts", 1, script("raise SystemExit(3)"))
+    assert schema(next(FORMAT_1.iterdir())) <= schema(run.folder)

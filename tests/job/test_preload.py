@@ -1,0 +1,144 @@
+"""--preload: a forked rank must match a fresh one."""
+
+import json
+import os
+import signal
+import sys
+
+import pytest
+from support.scripts import DIRECT, FAMILY, REPORT, lines_of, ready, reports, running
+
+WARM = ("--preload", "json")
+LOOKS = REPORT.replace(
+    '"name": __name__,', '"name": __name__, "globals": sorted(globals()), "spec": str(__spec__)[:30],'
+)
+
+
+@pytest.mark.parametrize(
+    "program", [["code/train.py"], ["-m", "pkg.train"], ["app"]], ids=["script", "module", "folder"]
+)
+def test_a_forked_rank_sees_what_a_fresh_one_sees(make_cluster, launch, script, program):
+    hosts = make_cluster(1, slots=2, env={"LC_ALL": "C", "PYTHONCOERCECLOCALE": "0", "PYTHONUTF8": "0"})
+    for name in ("code/train.py", "pkg/train.py", "app/__main__.py"):
+        script(LOOKS, name)
+    fresh, forked = (
+        reports(launch(*how, "--env", "A=é", *program, "é", "", on=hosts)) for how in (DIRECT, WARM)
+    )
+    for found in (*fresh, *forked):
+        for name in (
+            "MASTER_PORT",
+            "SSHLAUNCH_RUN_ID",
+            "TORCHELASTIC_RUN_ID",
+            "TORCHELASTIC_ERROR_FILE",
+            "SSH_CONNECTION",
+            "SSH_CLIENT",
+        ):
+            found["env"][name] = bool(found["env"][name])
+    assert len(forked) == 2 and forked == fresh
+
+
+@pytest.mark.parametrize(
+    "ending",
+    [
+        "raise SystemExit(7)",
+        "raise ValueError('bad')",
+        "raise KeyboardInterrupt",
+        "raise SystemExit('why')",
+        "1 +",
+    ],
+)
+def test_it_ends_as_a_fresh_one_does(launch, script, ending):
+    path = script(f"import atexit, threading, time\natexit.register(print, 'atexit')\n"
+                  f"threading.Thread(target=lambda: time.sleep(0.05) or print('late')).start()\n{ending}")  # fmt: skip
+    fresh, forked = (launch.run(*how, "-q", path) for how in (DIRECT, WARM))
+    assert (forked.returncode, forked.out) == (fresh.returncode, fresh.out) and fresh.returncode != 0
+    assert forked.err.splitlines()[-3] == fresh.err.splitlines()[-3]
+    assert sys.version_info < (3, 11) or "zygote" not in forked.err
+
+
+def test_torch_ranks_have_their_own_seeds_and_threads_and_can_train(cluster, launch, script):
+    path = script("""
+        import sys
+        warm = {"torch", "torch._dynamo"} <= set(sys.modules)
+        import json, multiprocessing, random, numpy, torch
+        torch.distributed.init_process_group("gloo")
+        seeds = [random.random(), numpy.random.rand(), torch.rand(1).item()]
+        seeds += [multiprocessing.current_process().authkey.hex()]
+        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 1))
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for batch in torch.utils.data.DataLoader(torch.rand(4, 2), batch_size=2, num_workers=1):
+            model(batch).sum().backward()
+            optimizer.step()
+        big = (torch.ones(600, 600) @ torch.ones(600, 600)).sum().item()
+        print(json.dumps([warm, torch.get_num_threads(), big, model.module.weight.tolist(), seeds]))
+        torch.distributed.destroy_process_group()
+    """)
+    run = launch.run("--preload", "torch,numpy.random", "-w", "zeta:2", path, on=cluster)
+    first, second = (json.loads(lines_of(run, rank)[0]) for rank in range(2))
+    assert run.returncode == 0 and "warning" not in run.err
+    assert first[:3] == [True, 1, 600**3] and first[:4] == second[:4]
+    assert all(one != other for one, other in zip(first[4], second[4], strict=True))
+
+
+def test_spawned_workers_find_the_script(launch, script):
+    path = script("""
+        import multiprocessing
+        def square(value):
+            return value * value
+        if __name__ == "__main__":
+            with multiprocessing.get_context("spawn").Pool(1) as pool:
+                print(pool.map(square, [3]))
+    """)
+    assert launch.run(*WARM, path).out == "[localhost:0] [9]\n"
+
+
+def test_modules_are_imported_once_for_all_ranks_and_attempts(cluster, launch, script, tmp_path):
+    script("open('imports', 'a').write('.')", "heavy.py")
+    path = script(
+        "import heavy, os, time\nos.environ['TORCHELASTIC_RESTART_COUNT'] == '0' and time.sleep(600)"
+    )
+    run = launch.run("--preload", "heavy", "--max-restarts", 1, "--hang-timeout", 1, path, on=cluster)
+    assert run.returncode == 0 and (tmp_path / "imports").read_text() == ".."
+    assert "ranks 0-2 in <module> at train.py:2" in run.err
+
+
+def test_a_host_imports_while_another_is_still_connecting(make_cluster, launch, script, tmp_path):
+    hosts = make_cluster({"quick": 1, "slow": {"env": {"SLOW": 1}}})
+    script("open('imported', 'w')", "heavy.py")
+    setup = '[ -z "$SLOW" ] || until [ -e imported ]; do sleep 0.02; done'
+    assert (
+        launch.run("--preload", "heavy", "--setup", setup, script("pass"), on=hosts, timeout=30).returncode
+        == 0
+    )
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
+def test_nothing_is_left(cluster, launch, script, number):
+    run = launch(*WARM, script(FAMILY), on=cluster)
+    pids = ready(run, 3).values()
+    assert all(os.getsid(pid) == pid for pid in pids)
+    run.send(number)
+    assert run.wait().returncode == (130 if number == signal.SIGINT else -number)
+    assert number == signal.SIGKILL or running(cluster) == []
+
+
+@pytest.mark.parametrize(
+    ("name", "source", "status", "message"),
+    [
+        ("missing", None, 255, "--preload missing: ModuleNotFoundError"),
+        ("torch", "class cuda:\n    is_initialized = lambda: True", 255, "has initialised CUDA"),
+        ("crash", "import os; os._exit(1)", 255, "the process of --preload has died"),
+        ("lightning", "", 0, "warning: localhost: --preload has imported lightning, which reads the rank"),
+        (
+            "pool",
+            "import threading, time; threading.Thread(target=time.sleep, args=[99], daemon=True).start()",
+            0,
+            "threads",
+        ),
+    ],
+)
+def test_modules_that_do_not_suit_are_refused_or_warned_of(launch, script, name, source, status, message):
+    if source is not None:
+        script(source, f"{name}.py")
+    run = launch.run("--preload", name, script("print('started')"))
+    assert (run.returncode, bool(run.out)) == (status, status == 0) and message in run.err

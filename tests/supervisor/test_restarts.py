@@ -1,0 +1,149 @@
+"""--max-restarts, and spares."""
+
+import json
+import re
+import signal
+from datetime import datetime
+
+import pytest
+from support.scripts import DIRECT, lines_of, running
+
+# Its arguments name the rank that fails in each attempt. Rank 0 holds a lock that no other attempt may share.
+FLAKY = """
+    import fcntl, os, signal, socket, subprocess, sys, time
+    env = os.environ
+    count = int(env["TORCHELASTIC_RESTART_COUNT"])
+    lock = open("lock" + env["RANK"], "w")
+    try:
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError:
+        open("overlap", "w")
+    signal.signal(signal.SIGTERM, signal.SIG_IGN if "STUBBORN" in env else signal.SIG_DFL)
+    subprocess.Popen(["sleep", "600"], start_new_session=True, pass_fds=[lock.fileno()])
+    print("up", count, env["TORCHELASTIC_MAX_RESTARTS"], env["NODE_RANK"], env["WORLD_SIZE"], env["MASTER_PORT"])
+    open(f"up-{count}-" + env["RANK"], "w")
+    while not all(os.path.exists(f"up-{count}-{rank}") for rank in range(int(env["WORLD_SIZE"]))):
+        time.sleep(0.01)
+    plan = sys.argv[1 + count :]
+    if plan:
+        assert plan[0] != env["RANK"], "bad batch"
+        time.sleep(600)
+"""
+
+
+@pytest.fixture(autouse=True)
+def attempts_never_overlap(tmp_path):
+    yield
+    assert not (tmp_path / "overlap").exists()
+
+
+def seats(run):
+    return [
+        [(node["host"], node["slots"]) for node in attempt["nodes"]] for attempt in run.record["attempts"]
+    ]
+
+
+@pytest.mark.parametrize("launcher", ["torchrun", "direct"])
+def test_all_ranks_restart_on_a_fresh_port_over_the_open_connections(make_cluster, launch, script, launcher):
+    hosts = make_cluster()
+    run = launch.run("--launcher", launcher, "--max-restarts", 5, script(FLAKY), 2, on=hosts)
+    assert (run.returncode, run.record["reason"]) == (0, "succeeded")
+    first, second = (line.split() for line in lines_of(run, 2))
+    assert (first[:5], second[:5]) == (["up", "0", "5", "1", "3"], ["up", "1", "5", "1", "3"]) and first[
+        5
+    ] != second[5]
+    assert hosts["alpha"].log.read_text().count("Accepted publickey") == 1
+    assert "bad batch" in (run.folder / "attempt-0/rank-2.err").read_text()
+    assert (run.folder / "attempt-1/rank-2.err").read_text() == ""
+    assert run.err.endswith("attempt-0: rank 2 on alpha failed with exit code 1\n    attempt-1: succeeded\n")
+    assert "does not share" not in run.err
+
+
+def test_quick_failures_back_off_until_the_restarts_run_out(launch, script):
+    run = launch.run(*DIRECT, "--max-restarts", 2, "--json", script("raise SystemExit(9)"))
+    assert (run.returncode, json.loads(run.out)["attempts"]) == (9, 3)
+    assert re.findall(r"restarting(.*)", run.err) == [" (1 of 2)", " in 1 s (2 of 2)"]
+    events = [json.loads(line) for line in (run.folder / "events.jsonl").read_text().splitlines()]
+    times = [
+        datetime.fromisoformat(event["time"]) for event in events if event["event"].startswith("attempt_")
+    ]
+    assert (times[4] - times[3]).total_seconds() > 0.9
+
+
+def test_a_hang_restarts(launch, script):
+    run = launch.run(*DIRECT, "--max-restarts", 1, "--hang-timeout", 1.5, script(FLAKY), "none")
+    assert [attempt["reason"] for attempt in run.record["attempts"]] == ["hung", "succeeded"]
+
+
+@pytest.mark.parametrize("moment", ["up 0", "restarting in"])
+def test_a_users_stop_never_restarts(launch, script, moment):
+    run = launch(*DIRECT, "--max-restarts", 9, script(FLAKY), *(["none"] if moment == "up 0" else [0] * 9))
+    run.wait_for(moment)
+    run.send(signal.SIGTERM)
+    assert (run.wait().returncode, run.record["reason"]) == (143, "stopped")
+    assert run.err.count("restarting") == (0 if moment == "up 0" else 2)
+
+
+def test_a_culprit_twice_running_gives_way_to_a_spare_with_enough_slots(make_cluster, launch, script):
+    hosts = make_cluster({"a": 2, "b": 1, "down": 2, "small": 1, "big": 4})
+    hosts["down"].stop()
+    run = launch.run(*DIRECT, "--num-nodes", 2, "--max-restarts", 5, script(FLAKY), 0, 1, on=hosts)
+    assert run.returncode == 0
+    assert seats(run) == [[("a", 2), ("b", 1)]] * 2 + [[("big", 2), ("b", 1)]]
+    assert "warning: the spare down is not ready" in run.err and "standing by: small,big" in run.err
+    assert "a was the culprit twice running; big takes its place as node 0" in run.err
+
+
+def test_a_host_whose_connection_broke_is_dialled_again_and_confirms_its_clean_up(
+    make_cluster, launch, script
+):
+    hosts = make_cluster({"a": 1, "b": 1, "spare": 1})
+    options = ["--num-nodes", 2, "--max-restarts", 1, "--grace", 1.5]
+    script("a slots=1\nb slots=1 env.STUBBORN=1\nspare slots=1", "hostfile")
+    run = launch(*DIRECT, "-H", "hostfile", *options, script(FLAKY), "none", on=hosts)
+    run.wait_for("up 0", 2)
+    for process in hosts["b"].processes():
+        if process.name().startswith("sshd"):
+            process.kill()
+    # Far sooner than the 300 s that it would take to wait the host out.
+    assert run.wait(60).returncode == 0 and seats(run) == [[("a", 1), ("b", 1)]] * 2
+
+
+def test_ranks_whose_agent_and_keeper_both_died_are_ended_before_the_restart(
+    make_cluster, launch, script, leaks
+):
+    hosts = make_cluster(1)
+    leaks.allow_files("sshlaunch-*")
+    run = launch(*DIRECT, "--max-restarts", 1, script(FLAKY), "none", on=hosts)
+    run.wait_for("up 0")
+    ours = running(hosts, "sys.stdin.buffer")
+    for action in ("suspend", "kill"):
+        for process in ours:
+            getattr(process, action)()
+    assert run.wait(60).returncode == 0 and running(hosts) == []
+
+
+@pytest.mark.parametrize("spares", [1, 0])
+def test_a_silent_master_is_waited_out_and_then_replaced(network, launch, script, spares):
+    hosts = [network.add_host(name) for name in ("a", "b", "spare")[: 2 + spares]]
+    times = ["--lost-timeout", 2, "--grace", 3, "--connect-timeout", 1]
+    script("a slots=1 env.STUBBORN=1\nb slots=1" + "\nspare slots=1" * spares, "hostfile")
+    options = ["-H", "hostfile", "--num-nodes", 2, "--max-restarts", 1, "--master-addr", hosts[0].address]
+    run = launch(*DIRECT, *options, *times, script(FLAKY), "none", on=network)
+    run.wait_for("up 0", 2)
+    hosts[0].drop_packets()
+    assert run.wait().returncode == (0 if spares else 255) and running(network) == []
+    if spares:
+        assert seats(run) == [[("a", 1), ("b", 1)], [("spare", 1), ("b", 1)]]
+        assert run.record["attempts"][1]["nodes"][1]["env"]["MASTER_ADDR"] == hosts[2].address
+    else:
+        assert "cannot restart: no spare with enough slots is ready" in run.err and "a  stays lost" in run.err
+    hosts[0].stop()
+
+
+def test_restarts_on_private_disks_are_warned_of_before_the_start(network, launch, script, tmp_path):
+    network.add_host("a")
+    network.add_host("b", private_dirs=[tmp_path / "work"])
+    run = launch.run(*DIRECT, "--max-restarts", 1, "--workdir", tmp_path / "work", script("pass"), on=network)
+    assert run.returncode == 0 and not list((tmp_path / "work").iterdir())
+    assert run.err.index(f"warning: a does not share {tmp_path}/work with b") < run.err.index("starting")
