@@ -10,7 +10,7 @@ import shtab
 from ..errors import InputError
 from . import parser
 
-_SHELLS = ("bash", "zsh", "tcsh")
+_SHELLS = ("bash", "zsh")
 
 
 def completion_script(shell: str) -> str:

@@ -42,7 +42,7 @@ COMMANDS = {
                 "print the run's id once the ranks are up, and go on in the background",
             ),
             _json("print the plan, or at the end the result, as JSON"),
-            (spec.OUTPUT, "--completion SHELL", "print the completion script for bash, zsh or tcsh"),
+            (spec.OUTPUT, "--completion SHELL", "print the completion script for bash or zsh"),
         ),
         takes_program=True,
     ),

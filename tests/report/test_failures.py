@@ -24,7 +24,7 @@ GLOO = """
     finally:
         if style != "plain":
             dist.destroy_process_group()
-            time.sleep(dist.is_available() and int(os.environ["RANK"]) == culprit)
+            time.sleep(int(os.environ["RANK"]) == culprit)
 """
 
 
@@ -32,10 +32,14 @@ def report_of(run):
     return run.err[run.err.rindex("sshlaunch: ") :]
 
 
-@pytest.mark.parametrize(
-    ("launcher", "culprit", "style"),
-    [("torchrun", 2, "finally"), ("direct", 1, "plain"), ("direct", 0, "quits")],
-)
+# Three by default. SSHLAUNCH_CULPRIT_TRIALS asks for more, which go on through every pairing.
+TRIALS = [
+    ("torchrun" if trial % 10 == 0 else "direct", (2 + trial + trial // 3) % 3, ("finally", "plain", "quits")[trial % 3])
+    for trial in range(int(os.environ.get("SSHLAUNCH_CULPRIT_TRIALS", "3")))
+]
+
+
+@pytest.mark.parametrize(("launcher", "culprit", "style"), TRIALS)
 def test_the_true_culprit_of_a_gloo_job_is_named(cluster, launch, script, launcher, culprit, style):
     run = launch.run("--launcher", launcher, script(GLOO), culprit, style, on=cluster)
     assert (run.returncode, run.record["culprit"]["rank"]) == (1, culprit)
