@@ -8,11 +8,12 @@ import os
 import signal
 import warnings
 from collections.abc import Callable
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar, cast
 
 from . import hosts, launch
 from .errors import InputError, SshlaunchError
 from .hosts import ResourcePool
+from .options import Spec
 from .plan import hparams
 from .plan.request import read_job
 from .results import JobFailed, RunResult
@@ -76,7 +77,7 @@ def _takes(spec: Callable[_P, _S]) -> Callable[[Callable[[_S], _R]], Callable[_P
 
     def decorate(function: Callable[[_S], _R]) -> Callable[_P, _R]:
         returns = inspect.signature(function).return_annotation
-        signature = inspect.signature(spec).replace(return_annotation=returns)
+        signature = cast("type[Spec]", spec).signature().replace(return_annotation=returns)
 
         @functools.wraps(function)
         def call(*args: _P.args, **kwargs: _P.kwargs) -> _R:

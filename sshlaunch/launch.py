@@ -10,7 +10,6 @@ from typing import Any
 
 from . import scripts
 from .errors import InputError
-from .options import declared
 from .plan.facts import Findings
 from .plan.request import JobRequest, as_words, read_job, read_request
 from .plan.secrets import stored_arguments
@@ -50,7 +49,7 @@ def start_function(spec: FunctionSpec) -> tuple[Run, FunctionCall]:
         )
     call = FunctionCall(spec.fn, spec.args, spec.kwargs or {})
     name = re.sub(r"\W", "", getattr(spec.fn, "__name__", "")) or "call"
-    values = {keyword: getattr(spec, keyword) for keyword in declared(JobOptions)}
+    values = {keyword: getattr(spec, keyword) for keyword in JobOptions.options()}
     job = JobSpec(f"function-{name[:40]}.py", **values)
     return start_job(read_job(job, scripts.source("call_function")), call), call
 

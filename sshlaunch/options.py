@@ -1,39 +1,79 @@
-"""How an option is declared: one dataclass field gives the keyword, the flag, the help and the check."""
+"""How an option is declared: one field of a spec gives the keyword, the flag, the help and the check.
+
+A spec is a frozen dataclass to a type checker, but not at run time: importing `dataclasses` and `typing` and
+making the classes would nearly double the time that `--help` takes.
+"""
 
 from __future__ import annotations
 
-import dataclasses
-import math
+import functools
 import os
 from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
 
 from .errors import InputError
 
-_T = TypeVar("_T")
-# Takes a word of the command line or a Python value. Raises ValueError with what it expected.
-Check = Callable[[Any], object]
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    import inspect
+    from typing import Any, TypeVar
+
+    from typing_extensions import Self, dataclass_transform
+
+    _T = TypeVar("_T")
+    # Takes a word of the command line or a Python value. Raises ValueError with what it expected.
+    Check = Callable[[Any], object]
+else:
+
+    def dataclass_transform(**_):
+        return lambda cls: cls
+
 
 _LONGEST_TIME = 366 * 24 * 3600
+_REQUIRED = object()
 
 
-class Option:
+class Field:
+    def __init__(self, default: object, *, kw_only: bool = True, same_as: str | None = None) -> None:
+        self.default = default
+        self.kw_only = kw_only
+        self.same_as = same_as
+
+
+class Option(Field):
     def __init__(
-        self, group: str, check: Check, metavar: str, text: str, flags: tuple[str, ...], repeat: bool
+        self, default: object, group: str, check: Check, usage: str, text: str, repeat: bool
     ) -> None:
+        super().__init__(default)
         self.group = group
-        self.check = check
-        self.metavar = metavar
+        self.check = each(check) if repeat else check
+        self.flags, self.metavar = split_usage(usage)
         self.text = text
-        self.flags = flags
         self.repeat = repeat
+
+    def checked(self, value: object) -> object:
+        """None stands for the default."""
+        try:
+            return self.default if value is None or value is self.default else self.check(value)
+        except ValueError as error:
+            flag = next(flag for flag in self.flags if flag.startswith("--"))
+            # What is given to --env may be a secret.
+            got = "" if flag == "--env" else f", got {value!r:.200}"
+            raise InputError(f"{flag}: expected {error}{got}") from None
 
 
 def option(default: _T, group: str, check: Check, usage: str, text: str, *, repeat: bool = False) -> _T:
-    """A field. `usage` holds the flags and then, unless it is a switch, the name of the value."""
-    flags, metavar = split_usage(usage)
-    declared = Option(group, each(check) if repeat else check, metavar, text, flags, repeat)
-    return dataclasses.field(default=default, metadata={"option": declared})
+    """`usage` holds the flags and then, unless it is a switch, the name of the value."""
+    return Option(default, group, check, usage, text, repeat)  # type: ignore[return-value]
+
+
+def alias(name: str) -> Any:
+    """Another keyword for the option `name`."""
+    return Field(None, same_as=name)
+
+
+def field(*, default: object = _REQUIRED, kw_only: bool = True) -> Any:
+    """A parameter of the library that the command line has no flag for."""
+    return Field(default, kw_only=kw_only)
 
 
 def split_usage(usage: str) -> tuple[tuple[str, ...], str]:
@@ -41,35 +81,59 @@ def split_usage(usage: str) -> tuple[tuple[str, ...], str]:
     return flags, "".join(word for word in usage.split() if word not in flags)
 
 
-def alias(name: str) -> Any:
-    """A field that is another keyword for the option `name`."""
-    return dataclasses.field(default=None, metadata={"alias": name})
+@dataclass_transform(kw_only_default=True, frozen_default=True, field_specifiers=(field,))
+class Spec:
+    """Holds each option in its checked form. Subclasses declare the fields, and check how they go together."""
 
+    def __init__(self, *args: object, **kwargs: object) -> None:
+        bound = self.signature().bind(*args, **kwargs)
+        bound.apply_defaults()
+        values = bound.arguments
+        for name, entry in self.fields().items():
+            if entry.same_as is not None and values[name] is not None:
+                if values[entry.same_as] not in (None, values[name]):
+                    raise InputError(
+                        f"{name} is another name for {entry.same_as}, and their values differ. Give one"
+                    )
+                values[entry.same_as], values[name] = values[name], None
+        values.update({name: entry.checked(values[name]) for name, entry in self.options().items()})
+        vars(self).update(values)
+        self._check_together()
 
-def declared(cls: Any, kind: str = "option") -> dict[str, Any]:
-    return {field.name: field.metadata[kind] for field in dataclasses.fields(cls) if kind in field.metadata}
+    def __setattr__(self, name: str, value: object) -> None:
+        raise AttributeError(f"a spec does not change: use replace({name}=...)")
 
+    def _check_together(self) -> None:
+        pass
 
-def check_all(spec: Any) -> None:
-    """Replace each value by its checked form. None stands for the default."""
-    for other, name in declared(spec, "alias").items():
-        if getattr(spec, other) is not None:
-            if getattr(spec, name) not in (None, getattr(spec, other)):
-                raise InputError(
-                    f"{other} is another name for {name}, and their values differ. Give only one"
-                )
-            object.__setattr__(spec, name, getattr(spec, other))
-            object.__setattr__(spec, other, None)
-    for name, entry in declared(spec).items():
-        value, default = getattr(spec, name), getattr(type(spec), name)
-        try:
-            checked = default if value is None or value is default else entry.check(value)
-        except ValueError as error:
-            flag = next(flag for flag in entry.flags if flag.startswith("--"))
-            # What is given to --env may be a secret.
-            got = "" if name == "env" else f", got {value!r:.200}"
-            raise InputError(f"{flag}: expected {error}{got}") from None
-        object.__setattr__(spec, name, checked)
+    def replace(self, **changes: Any) -> Self:
+        return type(self)(**{**vars(self), **changes})
+
+    @classmethod
+    def fields(cls) -> dict[str, Field]:
+        members = (member for base in reversed(cls.__mro__) for member in vars(base).items())
+        return {name: value for name, value in members if isinstance(value, Field)}
+
+    @classmethod
+    def options(cls) -> dict[str, Option]:
+        return {name: entry for name, entry in cls.fields().items() if isinstance(entry, Option)}
+
+    @classmethod
+    @functools.cache
+    def signature(cls) -> inspect.Signature:
+        from inspect import Parameter, Signature, get_annotations
+
+        types = {name: text for base in cls.__mro__ for name, text in get_annotations(base).items()}
+        parameters = [
+            Parameter(
+                name,
+                Parameter.KEYWORD_ONLY if entry.kw_only else Parameter.POSITIONAL_OR_KEYWORD,
+                default=Parameter.empty if entry.default is _REQUIRED else entry.default,
+                annotation=types[name],
+            )
+            for name, entry in cls.fields().items()
+        ]
+        return Signature(sorted(parameters, key=lambda parameter: parameter.kind))
 
 
 def word(value: object) -> str:
@@ -117,7 +181,7 @@ def seconds(low: float) -> Check:
         try:
             number = float(str(value))
         except ValueError:
-            number = math.nan
+            number = float("nan")
         if not low <= number <= _LONGEST_TIME:
             raise ValueError(f"a number of seconds, from {low:g} to a year")
         return number

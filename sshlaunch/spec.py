@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass
-from typing import Any
 
 from .errors import InputError
-from .options import alias, check_all, choice, integer, option, seconds, switch, text, word
+from .options import Spec, alias, choice, field, integer, option, seconds, switch, text, word
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
 
 File = str | os.PathLike[str]
 
@@ -19,8 +21,7 @@ _PORT = integer(1, 65535)
 
 
 # fmt: off
-@dataclass(frozen=True, kw_only=True, repr=False, eq=False)
-class ClusterSpec:
+class ClusterSpec(Spec):
     """The options of everything that connects to hosts."""
 
     hostfile: File | None = option(None, HOSTS, text, "-H --hostfile FILE",
@@ -70,13 +71,11 @@ class ClusterSpec:
     quiet: bool = option(False, OUTPUT, switch, "-q --quiet", "add only warnings and failures to the output")
     verbose: bool = option(False, OUTPUT, switch, "-v --verbose", "say what was chosen, and why")
 
-    def __post_init__(self) -> None:
-        check_all(self)
+    def _check_together(self) -> None:
         if self.hostfile and self.hosts:
             raise InputError("--hostfile and --hosts both name the hosts. Give one, and narrow it with --include")
 
 
-@dataclass(frozen=True, kw_only=True, repr=False, eq=False)
 class GroupSpec(ClusterSpec):
     """The options of everything that forms a process group."""
 
@@ -96,13 +95,12 @@ class GroupSpec(ClusterSpec):
     nccl_preset: str | None = option(None, NETWORK, choice("ib", "efa", "tcp"), "--nccl-preset ib|efa|tcp",
         "NCCL settings for that fabric")
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
+    def _check_together(self) -> None:
+        super()._check_together()
         if self.module and self.no_python:
             raise InputError("--module needs Python, so it cannot go with --no-python. Drop one of them")
 
 
-@dataclass(frozen=True, kw_only=True, repr=False, eq=False)
 class JobOptions(GroupSpec):
     launcher: str = option("torchrun", PROGRAM, choice(
         "torchrun", "direct", "deepspeed", "distributed_torch", "distributed_deepspeed", "simple_torch"),
@@ -130,8 +128,8 @@ class JobOptions(GroupSpec):
     show_ranks: str | Sequence[int] = option((), OUTPUT, text, "--show-ranks LIST",
         "whose output to show: all, or 0,4-7. Logs keep everything", repeat=True)
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
+    def _check_together(self) -> None:
+        super()._check_together()
         if self.no_ssh and self.node_rank is None:
             raise InputError("--no-ssh starts only this node, and must know which that is. Add --node-rank N")
         if self.preload and self.no_python:
@@ -139,32 +137,26 @@ class JobOptions(GroupSpec):
 # fmt: on
 
 
-@dataclass(frozen=True, repr=False, eq=False)
 class JobSpec(JobOptions):
-    training_script: File
-    args: Sequence[object] = ()
-    _: KW_ONLY
-    training_script_paras: str | Sequence[object] | None = None
-    training_paras: str | Sequence[object] | None = None
-    check: bool = True
-    allow_nested: bool = False
+    training_script: File = field(kw_only=False)
+    args: Sequence[object] = field(default=(), kw_only=False)
+    training_script_paras: str | Sequence[object] | None = field(default=None)
+    training_paras: str | Sequence[object] | None = field(default=None)
+    check: bool = field(default=True)
+    allow_nested: bool = field(default=False)
 
 
-@dataclass(frozen=True, repr=False, eq=False)
 class FunctionSpec(JobOptions):
-    fn: Callable[..., Any]
-    args: Sequence[Any] = ()
-    kwargs: Mapping[str, Any] | None = None
-    _: KW_ONLY
-    allow_nested: bool = False
+    fn: Callable[..., Any] = field(kw_only=False)
+    args: Sequence[Any] = field(default=(), kw_only=False)
+    kwargs: Mapping[str, Any] | None = field(default=None, kw_only=False)
+    allow_nested: bool = field(default=False)
 
 
-@dataclass(frozen=True, repr=False, eq=False)
 class CommandSpec(ClusterSpec):
-    run_cmd: str | Sequence[object]
-    _: KW_ONLY
+    run_cmd: str | Sequence[object] = field(kw_only=False)
     fold: bool = option(False, OUTPUT, switch, "-b --fold", "show identical output once, at the end")
-    check: bool = True
+    check: bool = field(default=True)
 
 
 def as_tuple(value: object) -> tuple[str, ...]:

@@ -3,26 +3,36 @@
 from __future__ import annotations
 
 import argparse
+import os
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any, NoReturn
 
 from .. import __version__, options, spec
 from ..errors import InputError
 from . import texts
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any, NoReturn
 
-@dataclass(frozen=True)
+
 class Command:
-    # The module of this package that has the function NAME_command.
-    module: str
-    spec: type | None
-    text: texts.Text
-    # Options that only the command line has: each is its group, its usage and its help.
-    own: tuple[tuple[str, str, str], ...] = ()
-    # Whether the words after the first that is no option are somebody else's.
-    takes_program: bool = False
+    def __init__(
+        self,
+        module: str,
+        spec: type[options.Spec],
+        text: texts.Text,
+        own: tuple[tuple[str, str, str], ...] = (),
+        takes_program: bool = False,
+    ) -> None:
+        # The module of this package that has the function NAME_command.
+        self.module = module
+        self.spec = spec
+        self.text = text
+        # Options that only the command line has: each is its group, its usage and its help.
+        self.own = own
+        # Whether the words after the first that is no option are somebody else's.
+        self.takes_program = takes_program
 
 
 def _json(text: str) -> tuple[str, str, str]:
@@ -57,18 +67,20 @@ COMMANDS = {
         takes_program=True,
     ),
     "pull": Command("commands", spec.ClusterSpec, texts.PULL),
-    "ps": Command("runs", None, texts.PS, (_json("list every run as JSON"),)),
+    "ps": Command("runs", options.Spec, texts.PS, (_json("list every run as JSON"),)),
     "logs": Command(
         "runs",
-        None,
+        options.Spec,
         texts.LOGS,
         (
             (spec.OUTPUT, "-f --follow", "go on until the run ends, and exit with its status"),
             (spec.OUTPUT, "--show-ranks LIST", "whose output to show: all, or 0,4-7"),
         ),
     ),
-    "stacks": Command("runs", None, texts.STACKS, (_json("print every frame of every rank as JSON"),)),
-    "stop": Command("runs", None, texts.STOP, (_json("print how the run ended as JSON"),)),
+    "stacks": Command(
+        "runs", options.Spec, texts.STACKS, (_json("print every frame of every rank as JSON"),)
+    ),
+    "stop": Command("runs", options.Spec, texts.STOP, (_json("print how the run ended as JSON"),)),
 }
 
 
@@ -79,7 +91,9 @@ class _Parser(argparse.ArgumentParser):
 
 class _Formatter(argparse.RawDescriptionHelpFormatter):
     def __init__(self, prog: str) -> None:
-        super().__init__(prog, max_help_position=30)
+        # argparse would import shutil to ask for the width.
+        columns = os.get_terminal_size().columns if os.isatty(1) else 0
+        super().__init__(prog, max_help_position=30, width=min(columns or 100, 120) - 2)
 
     def _format_action_invocation(self, action: argparse.Action) -> str:
         return f"{', '.join(action.option_strings)} {action.metavar or ''}".strip()
@@ -98,8 +112,8 @@ def build(name: str) -> argparse.ArgumentParser:
         add_help=False,
     )
     groups = {title: parser.add_argument_group(title) for title in spec.GROUPS}
-    for keyword, option in options.declared(command.spec).items() if command.spec else ():
-        default = getattr(command.spec, keyword)
+    for keyword, option in command.spec.options().items():
+        default = option.default
         shown = f"{default:g}" if isinstance(default, float) else default if isinstance(default, str) else ""
         kind: dict[str, Any] = {"action": "store_true"}
         if option.metavar:

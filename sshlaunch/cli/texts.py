@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
 
-
-class Text(NamedTuple):
-    usage: str
-    about: str
-    examples: str
+class Text:
+    def __init__(self, usage: str, about: str, examples: str) -> None:
+        self.usage = usage
+        self.about = about
+        self.examples = examples
 
 
 RUN = Text(

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import os
 import shlex
 import shutil
@@ -82,7 +81,7 @@ def read_job(spec: JobSpec, script_source: str | None = None) -> JobRequest:
     if LAUNCHERS[spec.launcher].flagai:
         spec = _without_flagai_defaults(spec)
     if spec.sync and not script_source:
-        spec = dataclasses.replace(spec, training_script=path_in_copy(script, _current_folder()))
+        spec = spec.replace(training_script=path_in_copy(script, _current_folder()))
     base = read_request(spec, _deepspeed_env())
     notes = list(base.notes)
     if base.source.route == "local" and not (spec.wrap or spec.setup or spec.sync or script_source):
@@ -151,13 +150,15 @@ def _with_config_files(given: list[str]) -> Iterator[str]:
 
 
 def _without_flagai_defaults(spec: JobSpec) -> JobSpec:
-    """FlagAI's trainers pass these two values when their user chose nothing."""
+    """FlagAI's trainers pass these two values when their user chose nothing, and other callers leave them out."""
     changes: dict[str, Any] = {}
     if spec.hostfile == "hostfile" and spec.num_nodes == 1 and not os.path.exists("hostfile"):
         changes["hostfile"] = None
+    elif not (spec.hostfile or spec.hosts) and (spec.num_nodes or 1) > 1 and os.path.exists("hostfile"):
+        changes["hostfile"] = "hostfile"
     if spec.master_addr == "localhost" and spec.num_nodes != 1:
         changes["master_addr"] = None
-    return dataclasses.replace(spec, **changes)
+    return spec.replace(**changes)
 
 
 def _deepspeed_env() -> tuple[str, ...]:

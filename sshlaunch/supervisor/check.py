@@ -63,7 +63,7 @@ async def run_check(
 
 def _as_script(request: JobRequest) -> JobRequest:
     """--module and --no-python speak of the user's SCRIPT, not of ours."""
-    return dataclasses.replace(request, spec=dataclasses.replace(request.spec, module=False, no_python=False))
+    return dataclasses.replace(request, spec=request.spec.replace(module=False, no_python=False))
 
 
 async def _examine(link: Link, facts: Facts) -> HostFindings:
