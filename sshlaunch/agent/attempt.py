@@ -71,7 +71,15 @@ class Attempt:
         # PET_* variables are torchrun's options by another route, and could undo the plan.
         self._launcher_env = {name: value for name, value in self._env.items() if not name.startswith("PET_")}
         pipe = OutputPipe(self._loop, self._uplink, None)
-        self._launcher = Child(self._order["launcher"], self._launcher_env, self._order["folder"], pipe, pipe)
+        command = self._order["launcher"]
+        # A scheduler sends these to every process of a job. torchrun would die of them, so it inherits a mask.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, (signal.SIGUSR1, signal.SIGUSR2))
+        try:
+            self._launcher = Child(command, self._launcher_env, self._order["folder"], pipe, pipe)
+        except OSError as error:
+            self._send("launcher_exited", returncode=127, output=f"could not start {command[0]}: {error}")
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
     def relay(self, number: int) -> None:
         """Signal each rank but not its group: DataLoader workers would die of SIGUSR1."""

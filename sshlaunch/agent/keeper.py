@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
-import shutil
 import signal
 import sys
-import tempfile
 import time
-import traceback
 from typing import NoReturn
 
 from . import processes, serve
@@ -31,18 +29,32 @@ def main(settings: Message, sources: dict[str, str]) -> NoReturn:
         else:
             _outlive(agent)
     except BaseException:
-        traceback.print_exc()
+        sys.excepthook(*sys.exc_info())
     finally:
         _sweep()
-        shutil.rmtree(scratch, ignore_errors=True)
+        _remove(scratch)
         os._exit(0)
 
 
 def _make_scratch() -> str:
-    parent = tempfile.gettempdir()
-    # It holds a socket, whose path is limited to about 100 bytes, and goes on PYTHONPATH.
-    usable = len(os.fsencode(parent)) <= 60 and os.pathsep not in parent
-    return tempfile.mkdtemp(prefix="sshlaunch-", dir=parent if usable else "/tmp")
+    """By hand, as is its removal: importing tempfile and shutil would be a good part of the agent's start."""
+    for parent in (os.environ.get("TMPDIR", ""), "/tmp", "/var/tmp", "/dev/shm", os.path.expanduser("~")):
+        # It holds a socket, whose path is limited to about 100 bytes, and goes on PYTHONPATH.
+        if os.path.isabs(parent) and len(os.fsencode(parent)) <= 60 and os.pathsep not in parent:
+            path = os.path.join(parent, f"sshlaunch-{os.urandom(6).hex()}")
+            with contextlib.suppress(OSError):
+                os.mkdir(path, 0o700)
+                return path
+    sys.exit("no temporary folder can be made here. Free some space in /tmp, or set TMPDIR in --setup")
+
+
+def _remove(scratch: str) -> None:
+    for folder, subfolders, files in os.walk(scratch, topdown=False):
+        for name in files + subfolders:
+            with contextlib.suppress(OSError):
+                os.unlink(os.path.join(folder, name))
+        with contextlib.suppress(OSError):
+            os.rmdir(folder)
 
 
 def _outlive(agent: int) -> None:

@@ -51,7 +51,7 @@ def listen(port: int | None, token: str) -> int:
 
 
 def stop_listening() -> None:
-    """Leave the port to the job."""
+    """Leave the port to the job. The order to start does this."""
     if _listener is not None:
         # Closing alone would leave the port open for as long as the other thread sits in accept().
         with contextlib.suppress(OSError):

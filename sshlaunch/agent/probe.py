@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import os
 import re
-import shutil
 import sys
 import zlib
 from importlib.machinery import ModuleSpec, PathFinder
@@ -62,6 +61,8 @@ def _locate(kind: str, program: str, folder: str, search: list[str], environ: di
     if kind == "module":
         return _find_module(program, search)
     if kind == "program":
+        import shutil
+
         return shutil.which(
             os.path.join(folder, program) if "/" in program else program, path=environ.get("PATH")
         )

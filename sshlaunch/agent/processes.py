@@ -51,6 +51,10 @@ def returncode(status: int) -> int:
 
 def descendants(spare: int | None = None) -> list[Process]:
     """Leaves out the child `spare`, and what lies below that."""
+    try:
+        os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+    except (ChildProcessError, AttributeError):
+        return []  # The usual case, and a large host has thousands of processes to read.
     children: dict[int, list[Process]] = {}
     for process in process_table():
         children.setdefault(process.parent, []).append(process)

@@ -10,7 +10,7 @@ import sys
 import threading
 from typing import Any, Callable
 
-from . import interfaces, machine, processes, stacks, succession
+from . import interfaces, machine, network, processes, stacks, succession
 from .attempt import Attempt
 from .loop import Loop
 from .preload import Warm
@@ -60,6 +60,7 @@ class Agent:
             # On a thread: a dead file server or GPU driver must not hold up heartbeats and stop orders.
             threading.Thread(target=self._answer, args=(message, body), daemon=True).start()
         elif kind == "start":
+            network.stop_listening()
             self._attempt = Attempt(
                 self._loop, self._uplink, message, self._scratch, self._sources, self._warm, self._done
             )

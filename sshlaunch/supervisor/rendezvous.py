@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import secrets
 import time
 from collections.abc import Mapping, Sequence
@@ -46,7 +47,6 @@ async def arrange(
         }
         ways = {host.label: facts[host].login.interface_of(source) for host, source in sources.items()}
         meeting = Meeting(address, probe.ports[master], _interfaces(fleet, facts, sources, resolved), ways)
-    await fleet.all("checking", links, lambda link: link.request("network.stop_listening"))
     return meeting
 
 
@@ -56,10 +56,13 @@ async def join(fleet: Fleet, host: Host, facts: Facts, layout: Layout) -> Meetin
     async def look(link: Link) -> dict[str, dict[str, str]]:
         if layout.node_rank == 0:
             await _Probe(fleet).listen(link, layout.port)
-            await link.request("network.stop_listening")
         source = await _await_route(fleet, link, layout.master)
         if len(layout.slots) == 1:
             return {}
+        if layout.node_rank == 0 and layout.peer and addresses.is_loopback(source):
+            # No waiting for this name: the peer's own supervisor does not need it.
+            with contextlib.suppress(Unfit):
+                source = await link.request("network.route_to", name=layout.peer) or source
         source = addresses.outward(facts, source, layout.master)
         own = await link.request("network.own_address")
         return _interfaces(fleet, {host: facts}, {host: source}, {host: own})
@@ -68,16 +71,23 @@ async def join(fleet: Fleet, host: Host, facts: Facts, layout: Layout) -> Meetin
 
 
 async def _await_route(fleet: Fleet, link: Link, name: str) -> str:
+    async def route() -> str | None:
+        try:
+            found: str | None = await link.request("network.route_to", name=name)
+        except Unfit as error:
+            raise Unfit(f"there is no way to the master, {name}: {error}. Check --master-addr") from None
+        return found
+
     began = time.monotonic()
-    source = await link.request("network.route_to", name=name)
+    source = await route()
     if source is None:
         fleet.emit(Notice("info", f"the master's name, {name}, does not resolve yet; waiting for it"))
     while source is None:
         if time.monotonic() - began > _NAME_TIMEOUT:
             raise Unfit(f"the master's name, {name}, does not resolve. Give its address with --master-addr")
         await asyncio.sleep(min(5, 0.1 + (time.monotonic() - began) / 4))
-        source = await link.request("network.route_to", name=name)
-    return str(source)
+        source = await route()
+    return source
 
 
 class _Probe:

@@ -2,18 +2,14 @@
 
 from __future__ import annotations
 
-import functools
-import json
 import re
 import time
-import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 
-from .. import agent
 from ..agent import wire
 from ..textfile import printable
+from . import bundle
 from .stream import Stream, Unfit
 
 SHELL_READY = b"sshlaunch-shell-ready\n"
@@ -23,32 +19,6 @@ COMMAND = f"exec sh -c '{_READ_A_LINE}'"
 
 _NO_INPUT = "sshlaunch got no input"
 _START_PYTHON = f'import sys;exec(sys.stdin.buffer.raw.readline() or sys.exit("{_NO_INPUT}"))'
-# Kept to what old Pythons can parse, so that they get as far as the message.
-_LOADER = """
-if sys.version_info < (3, 8):
-    sys.exit("%s is Python %d.%d, and 3.8 or later is needed" % ((sys.executable,) + sys.version_info[:2]))
-sys.path[:] = [entry for entry in sys.path if entry]
-import importlib.machinery, json, os, zlib
-start = os.environ.pop("SSHLAUNCH_START", "")
-if os.path.isdir(start):
-    os.chdir(start)
-data = b""
-while len(data) < SIZE:
-    data += os.read(0, SIZE - len(data)) or sys.exit()
-sources = json.loads(zlib.decompress(data))
-class Shipped:
-    def find_spec(self, name, path=None, target=None):
-        if name.split(".")[0] == "sshlaunch_agent":
-            return importlib.machinery.ModuleSpec(name, self, is_package="." not in name)
-    def create_module(self, spec):
-        pass
-    def exec_module(self, module):
-        name = module.__name__.partition(".")[2] or "__init__"
-        exec(compile(sources[name], "<agent>/%s.py" % name, "exec"), vars(module))
-sys.meta_path.insert(0, Shipped())
-from sshlaunch_agent import keeper
-keeper.main(SETTINGS, sources)
-"""
 
 # `conda activate` is a shell function, which conda's installer defines for interactive shells only.
 _DEFINE_CONDA = (
@@ -101,12 +71,10 @@ def await_marker(
 
 def start_agent(stream: Stream, startup: Startup, settings: wire.Message, timeout: float) -> bytes:
     """Start the agent from a shell that has shown its marker. Returns the first bytes of its frames."""
-    bundle = _bundle()
-    loader = _LOADER.replace("SIZE", str(len(bundle))).replace("SETTINGS", repr(settings))
     if startup.setup:
         _become_login_shell(stream, timeout)
     line = _shell_line(startup).encode("utf-8", "surrogateescape")
-    _write(stream, b"%s\nexec(%a)\n%s" % (line, loader, bundle))
+    _write(stream, b"%s\n%s" % (line, bundle.packed(settings)))
     try:
         return await_marker(stream, wire.READY, timeout)
     except NoMarker as failure:
@@ -200,9 +168,3 @@ def _quote(text: str) -> str:
 
 def _path(path: str) -> str:
     return '"$HOME"' + _quote(path[1:]) if path == "~" or path.startswith("~/") else _quote(path)
-
-
-@functools.cache
-def _bundle() -> bytes:
-    files = sorted(Path(agent.__file__).parent.glob("*.py"))
-    return zlib.compress(json.dumps({file.stem: file.read_text("utf-8") for file in files}).encode())

@@ -1,0 +1,68 @@
+"""The agent as it travels: a loader, and then the modules that it imports from memory."""
+
+from __future__ import annotations
+
+import functools
+import marshal
+import sys
+import threading
+import zlib
+from importlib.machinery import SourceFileLoader
+from pathlib import Path
+
+from .. import agent
+from ..agent.wire import Message
+
+# Kept to what old Pythons can parse, so that they get as far as the message.
+_LOADER = """
+if sys.version_info < (3, 8):
+    sys.exit("%s is Python %d.%d, and 3.8 or later is needed" % ((sys.executable,) + sys.version_info[:2]))
+sys.path[:] = [entry for entry in sys.path if entry]
+import importlib.machinery, marshal, os, zlib
+start = os.environ.pop("SSHLAUNCH_START", "")
+if os.path.isdir(start):
+    os.chdir(start)
+data = b""
+while len(data) < SIZE:
+    data += os.read(0, SIZE - len(data)) or sys.exit()
+version, sources, compiled = marshal.loads(zlib.decompress(data))
+del data
+class Shipped:
+    def find_spec(self, name, path=None, target=None):
+        if name.split(".")[0] == "sshlaunch_agent":
+            return importlib.machinery.ModuleSpec(name, self, is_package="." not in name)
+    def create_module(self, spec):
+        pass
+    def exec_module(self, module):
+        name = module.__name__.partition(".")[2] or "__init__"
+        if version == (sys.implementation.cache_tag, sys.version_info[3]) and version[1] == "final":
+            exec(marshal.loads(compiled[name]), vars(module))
+        else:
+            exec(compile(sources[name], "<agent>/%s.py" % name, "exec"), vars(module))
+sys.meta_path.insert(0, Shipped())
+from sshlaunch_agent import keeper
+keeper.main(SETTINGS, sources)
+"""
+# Every Python since 3.4 reads strings and bytes in this version of the format.
+_MARSHAL_VERSION = 4
+_packing = threading.Lock()
+
+
+def packed(settings: Message) -> bytes:
+    """One line of Python, and the bytes that it goes on to read."""
+    with _packing:
+        modules = _modules()
+    loader = _LOADER.replace("SIZE", str(len(modules))).replace("SETTINGS", repr(settings))
+    return b"exec(%a)\n%s" % (loader, modules)
+
+
+@functools.cache
+def _modules() -> bytes:
+    """With their byte code, so that a host with our version of Python need not compile them."""
+    files = sorted(Path(agent.__file__).parent.glob("*.py"))
+    sources = {file.stem: file.read_text("utf-8") for file in files}
+    compiled = {
+        file.stem: marshal.dumps(SourceFileLoader(file.stem, str(file)).get_code(file.stem)) for file in files
+    }
+    version = (sys.implementation.cache_tag, sys.version_info[3])
+    return zlib.compress(marshal.dumps((version, sources, compiled), _MARSHAL_VERSION), 1)
