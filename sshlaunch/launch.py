@@ -71,7 +71,7 @@ def start_command(spec: CommandSpec) -> Run:
     if not command.strip():
         raise InputError("no command was given. Try `sshlaunch exec -H hostfile nvidia-smi`")
     request = read_request(spec)
-    program, *args = stored_arguments(command.split())
+    program, *args = stored_arguments(re.findall(r"""(?:[^\s'"]|'[^']*'|"[^"]*"|['"])+""", command))
     about = {"kind": "exec", "program": program, "args": args, "launcher": None, "hosts": list(request.pool)}
     style = Style(by_host=True, fold=spec.fold)
     return Run(request, functools.partial(run_command, request, command), about, style)

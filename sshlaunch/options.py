@@ -160,6 +160,14 @@ def text(value: object) -> str:
     return checked
 
 
+def address(value: object) -> str:
+    checked = text(value).strip("[]")
+    has_port = checked.count(":") == 1
+    if has_port or not all(char.isalnum() or char in ".:-_%" for char in checked):
+        raise ValueError("a host's name or address, without a port")
+    return checked
+
+
 def switch(value: object) -> bool:
     if value not in (True, False):
         raise ValueError("True or False")

@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 
 from .errors import InputError
-from .options import Spec, alias, choice, field, integer, option, seconds, switch, text, word
+from .options import Spec, address, alias, choice, field, integer, option, seconds, switch, text, word
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -87,7 +87,7 @@ class GroupSpec(ClusterSpec):
     module: bool = option(False, PROGRAM, switch, "-m --module", "SCRIPT is a module, as for python -m")
     no_python: bool = option(False, PROGRAM, switch, "--no-python", "SCRIPT is a program of any kind")
 
-    master_addr: str | None = option(None, NETWORK, text, "--master-addr ADDRESS",
+    master_addr: str | None = option(None, NETWORK, address, "--master-addr ADDRESS",
         "the first host's address (default: one that all hosts reach)")
     master_port: int | None = option(None, NETWORK, _PORT, "--master-port PORT", "(default: a free one)")
     interface: str | None = option(None, NETWORK, text, "--interface NAME", "the network for NCCL and gloo")

@@ -31,6 +31,20 @@ def last_traceback(text: str) -> list[str]:
     return [_START, "  ...", *lines[first:]] if cut else []
 
 
+def own_traceback(out: str, err: str) -> tuple[str, list[str]]:
+    """The stream that says most about a rank's end, and its traceback. Some scripts log errors to stdout."""
+    for stream, text in (("err", err), ("out", out)):
+        if traceback := last_traceback(text):
+            return stream, traceback
+    return ("err" if err.strip() or not out.strip() else "out"), []
+
+
+def lines_after(traceback: list[str]) -> int:
+    """How much follows the last frame. A lot means that the rank caught this error, and went on."""
+    frames = [index for index, line in enumerate(traceback) if line.startswith('  File "')]
+    return sum(bool(line.strip()) for line in traceback[frames[-1] if frames else 0 :])
+
+
 def root_error(traceback: list[str]) -> str:
     """The message of the chain's first exception."""
     message: list[str] = []

@@ -52,6 +52,7 @@ class Attempt:
         self._shims: dict[int, socket.socket] = {}
         self._oom_kills = machine.oom_kills()
         self._stop_signal: int | None = None
+        self._signalled: set[int] = set()
         self._released = False
         self._sweep_deadline: float | None = None
         self._kill_deadline: float | None = None
@@ -87,12 +88,22 @@ class Attempt:
             processes.send(child.pid, number)
 
     def stop(self, number: int) -> None:
-        """Signal each rank's group, once, and start the grace period."""
-        if self._stop_signal is None:
-            self._stop_signal = number
-            self._signal_groups(number)
-            # The supervisor's own order comes first, and is announced. This is for when it cannot.
-            self._loop.later(self._order["grace"] + 0.5, self.kill)
+        """Signal each rank's group, once, and start the grace period.
+
+        Workers are left out. torch raises in a rank whose DataLoader worker dies, so it could never save.
+        """
+        if self._stop_signal is not None:
+            return
+        self._stop_signal = number
+        ranks = {child.pid for child in self._living()}
+        members = [found for found in processes.descendants(self._spare) if found.group in ranks]
+        self._signalled = ranks | {found.pid for found in members if not processes.is_worker(found)}
+        for child in self._living():
+            child.signalled = True
+        for pid in self._signalled:
+            processes.send(pid, number)
+        # The supervisor's own order comes first, and is announced. This is for when it cannot.
+        self._loop.later(self._order["grace"] + 0.5, self.kill)
 
     def dismiss(self) -> None:
         """Let torchrun see its ranks succeed, so that it waits for the other nodes and then exits."""
@@ -108,7 +119,9 @@ class Attempt:
     def kill(self) -> None:
         if self._kill_deadline is None and not self._done:
             self._kill_deadline = time.monotonic() + processes.KILL_WAIT
-            self._signal_groups(signal.SIGKILL)
+            for child in self._living():
+                child.signalled = True
+                processes.send(-child.pid, signal.SIGKILL)
             self.release()
 
     def on_exit(self, pid: int, returncode: int) -> None:
@@ -170,11 +183,6 @@ class Attempt:
             self._ranks[rank["rank"]] = child
             self._send("started", rank=rank["rank"], pid=child.pid)
 
-    def _signal_groups(self, number: int) -> None:
-        for child in self._living():
-            child.signalled = True
-            processes.send(-child.pid, number)
-
     def _poll(self) -> None:
         now = time.monotonic()
         if self._kill_deadline is not None:
@@ -194,11 +202,11 @@ class Attempt:
         self._loop.later(_POLL, self._poll)
 
     def _still_saving(self, left: list[processes.Process]) -> bool:
-        """A shell script dies of the stop signal at once. The grace is then for the program that it ran."""
-        if self._stop_signal is None or not self._order["wrapper"]:
-            return False
-        groups = {child.pid for child in self._ranks.values() if child.signalled}
-        return any(process.group in groups and process.catches(self._stop_signal) for process in left)
+        """A wrapper, such as a shell script, dies of the stop signal at once. The grace is for what it ran."""
+        number = self._stop_signal
+        return number is not None and any(
+            found.pid in self._signalled and found.state != "Z" and found.catches(number) for found in left
+        )
 
     def _sweep(self, left: list[processes.Process]) -> None:
         linger = _LINGER_AFTER_SUCCESS if self._stop_signal is None else _LINGER_AFTER_STOP

@@ -16,6 +16,7 @@ from .wire import Message
 def main(settings: Message, sources: dict[str, str]) -> NoReturn:
     processes.adopt_orphans()
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    setup = os.environ.pop("SSHLAUNCH_SETUP", None)
     scratch = _make_scratch()
     # Held until each process has its handlers, and then delivered rather than lost.
     signal.pthread_sigmask(signal.SIG_SETMASK, serve.END_SIGNALS)
@@ -32,6 +33,9 @@ def main(settings: Message, sources: dict[str, str]) -> NoReturn:
         sys.excepthook(*sys.exc_info())
     finally:
         _sweep()
+        if setup and agent:
+            for pid in set(processes.with_variable(f"SSHLAUNCH_SETUP={setup}")) - _ancestors():
+                processes.send(pid, signal.SIGKILL)
         _remove(scratch)
         os._exit(0)
 
@@ -77,3 +81,13 @@ def _sweep() -> None:
     while processes.kill_descendants() and time.monotonic() < deadline:
         if not list(processes.reap()):
             time.sleep(0.01)
+
+
+def _ancestors() -> set[int]:
+    """A wrapper is among them, and it began after the set-up too."""
+    found = set()
+    process = processes.find(os.getppid())
+    while process is not None:
+        found.add(process.pid)
+        process = processes.find(process.parent)
+    return found

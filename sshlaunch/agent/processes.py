@@ -7,6 +7,8 @@ import os
 import signal
 from typing import Iterator, NamedTuple
 
+from . import machine
+
 _PR_SET_CHILD_SUBREAPER = 36
 # How long SIGKILL gets to work before what is left is reported. A GPU driver can take seconds to let go.
 KILL_WAIT = 5.0
@@ -68,6 +70,21 @@ def send(pid: int, number: int) -> None:
     """Signal a process, or the group -pid. One that is gone or out of reach shows in the next sweep."""
     with contextlib.suppress(ProcessLookupError, PermissionError):
         os.kill(pid, number)
+
+
+def is_worker(process: Process) -> bool:
+    """Whether multiprocessing made it, as it makes DataLoader workers: by a fork, or by a fresh Python."""
+    command = machine.read(f"/proc/{process.pid}/cmdline")
+    forked = "python" in command.partition("\0")[0] and command == machine.read(
+        f"/proc/{process.parent}/cmdline"
+    )
+    return forked or "\0from multiprocessing." in command
+
+
+def with_variable(start: str) -> list[int]:
+    """Other processes that began with a variable whose NAME=value starts so, wherever they are now."""
+    others = [process.pid for process in process_table() if process.pid != os.getpid()]
+    return [pid for pid in others if f"\0{start}" in "\0" + machine.read(f"/proc/{pid}/environ")]
 
 
 def kill_descendants(spare: int | None = None) -> list[Process]:

@@ -44,19 +44,11 @@ def confirm_gone(old: Message, scratch: str, timeout: float) -> bool:
         agents = [process for process, started in found if process and process.started == started]
         targets = [(process.pid, RETIRE) for process in agents if process.state != "Z"]
         # With agent and keeper both killed, ranks have nobody left to end them.
-        targets = targets or [(pid, signal.SIGKILL) for pid in _ranks_of(scratch)]
+        mark = f"TORCHELASTIC_ERROR_FILE={scratch}/"
+        targets = targets or [(pid, signal.SIGKILL) for pid in processes.with_variable(mark)]
         if not targets:
             return True
         for pid, number in targets:
             processes.send(pid, number)
         time.sleep(0.05)
     return False
-
-
-def _ranks_of(scratch: str) -> list[int]:
-    """Ranks and their children, by the variable that names their agent's private folder."""
-    mark = f"\0TORCHELASTIC_ERROR_FILE={scratch}/"
-    environments = (
-        (found.pid, "\0" + machine.read(f"/proc/{found.pid}/environ")) for found in processes.process_table()
-    )
-    return [pid for pid, environment in environments if mark in environment]

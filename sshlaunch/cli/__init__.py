@@ -14,23 +14,27 @@ from . import parser
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    status = None
     try:
         _fill_closed_streams()
         name, values, rest = parser.parse(sys.argv[1:] if argv is None else argv)
         # Imported only now, so that --help and a mistyped option answer at once.
         module = importlib.import_module(f".{parser.COMMANDS[name].module}", __name__)
-        status: int = getattr(module, f"{name}_command")(values, rest)
-        print(end="", flush=True)
+        status = getattr(module, f"{name}_command")(values, rest)
+        if sys.stdout is not None:
+            sys.stdout.flush()
     except SshlaunchError as error:
         print(f"sshlaunch: {error}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
-    except BrokenPipeError:
+    except OSError as error:
         # Or Python would complain again as it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
-        return 0
-    return status
+        if not isinstance(error, BrokenPipeError):
+            print(f"sshlaunch: {error}", file=sys.stderr)
+            return 1 if status is None else int(status)
+    return int(status or 0)
 
 
 def _fill_closed_streams() -> None:

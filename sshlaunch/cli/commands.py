@@ -13,6 +13,7 @@ from .. import launch
 from ..errors import InputError
 from ..plan.preview import preview
 from ..plan.request import JobRequest, read_job
+from ..plan.secrets import stored_arguments
 from ..results import RunResult
 from ..run import Run
 from ..spec import ClusterSpec, CommandSpec, JobSpec
@@ -56,7 +57,8 @@ def _finish(run: Run, as_json: bool = False) -> RunResult:
     run.wait()
     result = run.result()
     if as_json:
-        with contextlib.suppress(BrokenPipeError):
+        # The status is the job's, whether or not anybody takes this line.
+        with contextlib.suppress(OSError):
             print(json.dumps(dataclasses.asdict(result), default=str), flush=True)
     return result
 
@@ -83,11 +85,11 @@ def _print_plan(request: JobRequest, as_json: bool) -> None:
 
     lines = [
         f"world size: {plan['world_size'] or '<found at launch>'}",
-        f"each rank runs: {shlex.join(rank_command)}",
+        f"each rank runs: {shlex.join(stored_arguments(rank_command))}",
     ]
     lines += ["on every host:", *variables(shared)]
     for node in nodes:
         lines += [f"{node['host']}: node rank {node['node_rank']}, slots: {node['slots'] or '<its GPUs>'}"]
-        lines += [f"  $ {shlex.join(node['command'])}"]
+        lines += [f"  $ {shlex.join(stored_arguments(node['command']))}"]
         lines += variables({name: value for name, value in node["env"].items() if name not in shared})
     print("\n".join(map(printable, lines)))

@@ -164,12 +164,14 @@ def _split(
             # -Hfile is an option with its value; -qv is two switches.
             flag, joined, value = word[:2], "=", word[2:].removeprefix("=")
             if known[flag].nargs == 0:
+                if not value.isalpha():
+                    parser.error(f"{flag} takes no value")
                 words.insert(0, f"-{value}")
                 joined = value = ""
         if flag not in known:
             _refuse_unknown(parser, flag)
         if known[flag].nargs != 0 and not joined:
-            if not words or words[0] in known:
+            if not words or words[0] in known or words[0] == "--":
                 parser.error(f"{flag} needs a value: {flag} {known[flag].metavar}")
             joined, value = "=", words.pop(0)
         # In its long form, where an empty value, or one that starts with a dash, stays what it is.

@@ -43,8 +43,6 @@ class Plan:
     attempt: int = 0
     # Whether each rank gets the hook that reports its stack.
     hook: bool = False
-    # Whether a rank may be a shell script around the real program.
-    wrapper: bool = True
     # Whether the job may have nodes that other supervisors start.
     partial: bool = False
 
@@ -101,7 +99,7 @@ def make_plan(
     spec = request.spec
     # The hook shows in PYTHONPATH until a Python removes it, so other programs get it only when it is needed.
     hook = not spec.no_python or spec.hang_timeout is not None
-    return Plan(tuple(nodes), meeting, attempt, hook, spec.no_python, request.source.layout is not None)
+    return Plan(tuple(nodes), meeting, attempt, hook, request.source.layout is not None)
 
 
 def script_and_arguments(request: JobRequest, scratch: str) -> tuple[str, list[str]]:

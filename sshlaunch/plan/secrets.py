@@ -12,9 +12,9 @@ _SECRET_NAME = re.compile(
     r"([-_.]|$)",
     re.IGNORECASE,
 )
-_SECRET_OPTION = re.compile(
-    r"--?([\w.-]*[-_.])?((api|access|secret)[-_]?key|token|secret|passw(or)?d)(=|$)", re.IGNORECASE
-)
+_URL_PASSWORD = re.compile(r"(://[^/:@\s]{0,200}:)[^@\s]{1,500}@")
+# NAME=, as Hydra and shells have it, and "NAME": inside JSON.
+_NAMED = re.compile(r"""(?<![\w.-])([\w.-]{1,200})(=|["']\s{0,9}:)""")
 _HARMLESS_NAME = re.compile(
     r"(NCCL|GLOO|TORCH|PYTORCH|TORCHELASTIC|FI|UCX|OMP|CUDA|MASTER|LOCAL|GROUP|ROLE|CROSS)_\w+"
     r"|(PYTHON)?PATH|RANK|WORLD_SIZE|NODE_RANK|NUM_NODES|GPUS_PER_NODE|SSHLAUNCH_RUN_ID"
@@ -23,7 +23,7 @@ _HARMLESS_VALUE = re.compile(r"\d{0,3}|true|false|yes|no|on|off", re.IGNORECASE)
 
 
 def is_secret_name(name: str) -> bool:
-    return _SECRET_NAME.search(name) is not None
+    return _SECRET_NAME.search(re.sub("(?<=[a-z])(?=[A-Z])", "_", name)) is not None
 
 
 def shown_environment(env: Mapping[str, str]) -> dict[str, str]:
@@ -37,11 +37,16 @@ def shown_environment(env: Mapping[str, str]) -> dict[str, str]:
 
 def stored_arguments(words: Sequence[str]) -> list[str]:
     """The script's arguments without the values of options such as --hub-token."""
-    stored = []
-    hide = False
-    for word in words:
-        match = _SECRET_OPTION.match(word)
-        joined = match is not None and match[0].endswith("=")
-        stored.append(HIDDEN if hide else match[0] + HIDDEN if match and joined else word)
-        hide = match is not None and not joined
-    return stored
+
+    def is_secret_option(word: str) -> bool:
+        return word.startswith("-") and "=" not in word and is_secret_name(word)
+
+    def shown(word: str) -> str:
+        named = next((match for match in _NAMED.finditer(word) if is_secret_name(match[1])), None)
+        return _URL_PASSWORD.sub(rf"\1{HIDDEN}@", word[: named.end()] + HIDDEN if named else word)
+
+    pairs = zip(["", *words], words, strict=False)
+    return [
+        HIDDEN if is_secret_option(before) and not word.startswith("--") else shown(word)
+        for before, word in pairs
+    ]

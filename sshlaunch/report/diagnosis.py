@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 import signal
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -15,8 +14,6 @@ from . import hints, stacks
 from .folder import RunFolder
 
 _TRACEBACK_LINES, _LAST_LINES, _LINE_WIDTH = 30, 12, 500
-# What torch's C++ side logs as a process with a live group exits. It follows the traceback, and adds nothing.
-_EXIT_NOISE = re.compile(r"\[?W\d{3,4} .*(destroy_process_group|ProcessGroup|socket\.cpp)")
 
 
 @dataclass(frozen=True)
@@ -102,33 +99,33 @@ def _blame(
 ) -> tuple[str, list[str], list[str]]:
     assert outcome.plan is not None
     python = next(node.python for node in outcome.plan.nodes if node.host.label == culprit.host)
-    traceback = tracebacks.last_traceback(culprit.err)
-    stream = "err" if culprit.err.strip() or not culprit.out.strip() else "out"
+    stream, traceback = tracebacks.own_traceback(culprit.out, culprit.err)
     lines = traceback or tracebacks.clean_lines(getattr(culprit, stream))
-    lines = [line[:_LINE_WIDTH] for line in lines if line.strip() and not _EXIT_NOISE.search(line)]
+    lines = [
+        line[:_LINE_WIDTH]
+        for line in lines
+        if line.strip() and not hints.EXIT_NOISE.search(line[:_LINE_WIDTH])
+    ]
     shown = _shortened(lines) if traceback else lines[-_LAST_LINES:]
     hint = hints.for_failure(culprit, python)
     advice = [f"hint: {hint}"] if hint else []
     log = [f"log: {folder.log(culprit.attempt, culprit.rank, stream)}"] if folder else []
     body = ["", *(f"  {line}" for line in shown or ["(it wrote nothing)"]), "", *advice, *log]
-    error = tracebacks.root_error(traceback).split("\n")[:1] if traceback else shown[-1:]
+    error = tracebacks.root_error(traceback).split("\n")[:1]
+    error += shown[-1:] if shown[-1:] != error else []
     headline = f"rank {culprit.rank} on {culprit.host} {_how(culprit)}"
     return headline, body + _aftermath(outcome, culprit), error + advice + log
 
 
 def _shortened(lines: list[str]) -> list[str]:
-    """Keep where the first error began, and the first error itself, whatever else has to go."""
+    """Keep where the first error began, that error itself, and the last lines, which may tell of another."""
     lines = [line for line in lines if line.strip(" ^~")]
     if len(lines) <= _TRACEBACK_LINES:
         return lines
     error = next((index for index, line in enumerate(lines) if index and not line[0].isspace()), len(lines))
-    end = min(len(lines), error + 7)
-    start = max(7, end - (_TRACEBACK_LINES - 9))
+    kept = {*range(7), *range(error - 12, error + 5), *range(len(lines) - 4, len(lines))}
     return [
-        *lines[:7],
-        *(["  ..."] if start > 7 else []),
-        *lines[start:end],
-        *(["..."] if end < len(lines) else []),
+        line if index in kept else "  ..." for index, line in enumerate(lines) if {index, index - 1} & kept
     ]
 
 

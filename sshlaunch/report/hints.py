@@ -9,6 +9,9 @@ from dataclasses import dataclass
 
 from ..events import RankExited
 
+# What torch's C++ side logs as a process with a live group exits. It follows the traceback, and adds nothing.
+EXIT_NOISE = re.compile(r"\[?W\d{3,4} .*(destroy_process_group|ProcessGroup|socket\.cpp)")
+
 
 @dataclass(frozen=True)
 class Hint:
@@ -50,7 +53,7 @@ FAILURES = (
         "the GPU is full. Lower the batch size, or see who else is using it with `sshlaunch check`",
     ),
     Hint(
-        r"No module named '?(?P<module>[\w.]+)(?![\s\S]*Error)",
+        r"(ModuleNotFoundError|python[\d.]*): No module named '?(?P<module>[\w.]+).*\s*\Z",
         "{python} has no module {module}. Install it there, or choose another interpreter with --python or --setup",
     ),
     Hint(
@@ -92,7 +95,7 @@ FAILURES = (
         "InfiniBand failed. See memlock in `sshlaunch check`; --nccl-preset tcp shows whether sockets work",
     ),
     Hint(
-        r"(NCCL WARN|ncclSystemError|ncclRemoteError)(.*\n){0,4}?.*"
+        r"(NCCL WARN|ncclSystemError|ncclRemoteError)[\s\S]{0,600}?"
         r"(No route to host|Connection (refused|timed out)|Network is unreachable|connection abort)",
         "NCCL could not connect between hosts. Name the network with --interface; --nccl-info shows what it chose",
     ),
@@ -116,7 +119,8 @@ HANGS = (
 def for_failure(ended: RankExited, python: str) -> str | None:
     # NCCL writes its warnings to standard output. What is far from the end may have been survived.
     lines = [*ended.out.splitlines()[-20:], *ended.err.splitlines()[-60:]]
-    evidence = "\n".join(line[:1000] for line in lines)
+    lines = [line for line in lines if not EXIT_NOISE.search(line[:500])]
+    evidence = "\n".join(line[:500] for line in lines)
     shm = "" if ended.shm is None else f"{ended.shm[1] >> 20} of {ended.shm[0] >> 20} MiB free"
     for hint in FAILURES:
         match = re.search(hint.pattern, evidence)

@@ -17,6 +17,8 @@ from .folding import folded
 from .recorder import Recorder
 
 _TICK = 0.1
+# How long a write may take, once the user wants the run over.
+_DISK_PATIENCE = 3.0
 
 
 class Reporter:
@@ -48,10 +50,14 @@ class Reporter:
 
     def close(self, outcome: events.Outcome, report: Report) -> None:
         """Put the outcome on record, and then wait for the console."""
+        self._ending = (outcome, report.text if outcome.reason != "succeeded" else "")
         self._queue.put(None)
-        self._thread.join()
-        if self._recorder is not None:
-            self._recorder.close(outcome, report.text if outcome.reason != "succeeded" else "")
+        while self._thread.is_alive():
+            waiting = self._queue.qsize()
+            self._thread.join(_DISK_PATIENCE)
+            if self._thread.is_alive() and self._console.impatient and self._queue.qsize() == waiting:
+                self._warn("the log disk does not answer, so the logs and run.json are incomplete")
+                break
         if self._console.style.fold and self._folder and outcome.plan:
             logs = {host: self._folder.log(0, rank, "out") for rank, host in outcome.plan.hosts.items()}
             self._console.show(folded(logs))
@@ -81,6 +87,8 @@ class Reporter:
             with contextlib.suppress(queue.Empty):
                 event = self._queue.get(timeout=max(0, next_tick - time.monotonic()))
                 if event is None:
+                    if self._recorder is not None:
+                        self._recorder.close(*self._ending)
                     return
                 # The log first, so that what has been seen on the console is on the disk.
                 if self._recorder is not None:

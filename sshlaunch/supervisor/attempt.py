@@ -129,9 +129,9 @@ class Attempt:
     def _was_terminated(self) -> bool:
         """A scheduler sends SIGTERM to every process of a job, and the hosts' may get here before ours."""
         first = next((ended for ended in self._exits if ended.returncode), None)
-        return bool(self.leaving) or (
-            first is not None and not first.signalled and first.returncode == -signal.SIGTERM
-        )
+        if self._verdict is not None and self._verdict.reason == "lost":
+            return bool(self.leaving)
+        return first is not None and not first.signalled and first.returncode == -signal.SIGTERM
 
     def _start_order(self, node: Node) -> Message:
         return {
@@ -144,7 +144,6 @@ class Attempt:
             "ranks": [dataclasses.asdict(rank) for rank in node.ranks],
             "grace": self._spec.grace,
             "hook": self._plan.hook,
-            "wrapper": self._plan.wrapper,
         }
 
     def _order(self, kind: str, **fields: object) -> None:
@@ -166,8 +165,12 @@ class Attempt:
             self._on_start(RankStarted(attempt, host=link.label, **message))
         elif kind == "exited":
             self._on_exit(RankExited(attempt, host=link.label, **message))
-        elif kind == "launcher_exited" and self._dismissed:
+        elif kind == "launcher_exited" and self._dismissed and not message["returncode"]:
             self._release()
+        elif kind in ("launcher_exited", "leaving") and not (self._unfinished(link) or self._dismissed):
+            # Its part of the job is done, so it may go.
+            self.leaving |= {link} if kind == "leaving" else set()
+            link.send({"type": "release", "attempt": attempt})
         elif kind == "launcher_exited":
             self._on_launcher_exit(link, message["returncode"], message["output"])
         elif kind == "leaving":
@@ -178,6 +181,9 @@ class Attempt:
         elif kind == "done":
             self._on_done(link, message)
         return True
+
+    def _unfinished(self, link: Link) -> set[int]:
+        return {rank.rank for rank in self._nodes[link].ranks} & (self._running | self._awaited)
 
     def _on_start(self, started: RankStarted) -> None:
         self._last_output = time.monotonic()
@@ -200,23 +206,19 @@ class Attempt:
 
     def _on_launcher_exit(self, link: Link, returncode: int, output: str) -> None:
         how = f"exit code {returncode}" if returncode >= 0 else signal.Signals(-returncode).name
-        ranks = {rank.rank for rank in self._nodes[link].ranks}
         errors = [line for line in output.splitlines() if line[:1].isalpha()]
         said = last_lines("\n".join(errors), 2) if returncode >= 0 else ""
-        reason: Reason = "unfit" if ranks & self._awaited and returncode >= 0 else "lost"
+        reason: Reason = "unfit" if self._unfinished(link) & self._awaited and returncode >= 0 else "lost"
         self._host_failed(link, reason, f"torchrun ended with {how}\n{said}".strip())
 
     def _on_lost(self, link: Link) -> None:
-        ranks = {rank.rank for rank in self._nodes[link].ranks}
-        unfinished = ranks & (self._running | self._awaited)
-        self._running -= ranks
-        self._awaited -= ranks
+        unfinished = self._unfinished(link)
+        self._running -= unfinished
+        self._awaited -= unfinished
         self._busy.discard(link)
         self.unconfirmed.add(link)
         wait = self._spec.lost_timeout + self._spec.grace
-        text = (
-            f"it could not confirm its clean-up, which it does by itself within {wait:g} s of losing contact"
-        )
+        text = f"it could not confirm its clean-up. Its agent, if alive, does that within {wait:g} s of losing contact"
         self._unclean.append(Problem(link.label, text))
         if unfinished:
             self._host_failed(link, "lost", str(link.failure))
@@ -255,9 +257,11 @@ class Attempt:
         if reason == "stopped":
             self._emit(Notice("info", f"{cause}: stopping; ranks have {patience}"))
         else:
-            self._later(
-                1, lambda: self._emit(Notice("info", f"{cause}: stopping the rest; they have {patience}"))
+            verdict, notice = (
+                self._verdict,
+                Notice("info", f"{cause}: stopping the rest; they have {patience}"),
             )
+            self._later(1, lambda: self._emit(notice) if self._verdict is verdict else None)
         self._later(grace, functools.partial(self._kill, f" after the grace of {grace:g} s"))
         self._release_if_idle()
 
@@ -270,6 +274,8 @@ class Attempt:
             # Of the nodes that others supervise, only torchrun knows when they are done.
             self._dismissed = True
             self._order("dismiss")
+            waiting = Notice("info", "this node's ranks are done; torchrun waits for the other nodes")
+            self._later(_SETTLE, lambda: self._emit(waiting))
         elif succeeded or self._verdict is not None or self._independent:
             self._release()
         else:
@@ -285,9 +291,13 @@ class Attempt:
     def _kill(self, when: str = "") -> None:
         if not self._killed:
             self._killed = True
-            if self._running:
-                ranks = f"rank{'s' * (len(self._running) > 1)} {fold_numbers(self._running)}"
-                self._emit(Notice("warning", f"sending SIGKILL to {ranks}{when}"))
+            heard = [
+                link.label for link in self._nodes if link in self._busy and not self._fleet.is_silent(link)
+            ]
+            ranks = f"rank{'s' * (len(self._running) > 1)} {fold_numbers(self._running)}"
+            if self._running or (heard and self._spec.grace):
+                whom = ranks if self._running else f"what the ranks left on {fold(heard)}"
+                self._emit(Notice("warning", f"sending SIGKILL to {whom}{when}"))
             self._order("kill")
             self._later(_LAST_WORD, lambda: self._give_up(self._busy))
         self._give_up({link for link in self._busy if self._fleet.is_silent(link)})

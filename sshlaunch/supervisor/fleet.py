@@ -64,6 +64,7 @@ class Fleet:
         # whether the link is its concern.
         self.listener: Listener | None = None
         self.on_connected: Callable[[Link], None] = lambda _: None
+        self.on_leaving: Callable[[], None] = lambda: None
         self.request = request
         self._spec = request.spec
         self._dialer = Dialer(request.spec, prompter, request.source.route)
@@ -200,6 +201,8 @@ class Fleet:
         return list(unknown)
 
     def _on_message(self, link: Link, message: wire.Message, body: bytes) -> None:
+        if message["type"] == "leaving":
+            self.on_leaving()
         heard = self.listener is not None and self.listener(link, message, body)
         if not heard and message["type"] == "leaving":
             link.fail(Lost("its agent was told to end"))

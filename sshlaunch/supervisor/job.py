@@ -54,6 +54,17 @@ async def run_job(request: JobRequest, cargo: Cargo, supervisor: Supervisor) -> 
         plan = make_plan(request, roster.seats, meeting, supervisor.run_id, number)
         fail_on((host, error) for host, error in fleet.failures if host in roster.facts)
         _announce(supervisor, plan)
+        if (
+            number == 0
+            and not plan.partial
+            and request.shown_ranks
+            and request.shown_ranks.isdisjoint(plan.hosts)
+        ):
+            fleet.emit(
+                Notice(
+                    "warning", f"--show-ranks names none of the ranks, which are 0 to {plan.world_size - 1}"
+                )
+            )
         attempt, began = Attempt(fleet, plan, spec, hang_timeout=spec.hang_timeout), time.monotonic()
         outcome = await supervisor.watch(attempt)
         if outcome.reason == "succeeded" or supervisor.stopped_by or number == spec.max_restarts:

@@ -59,13 +59,13 @@ async def join(fleet: Fleet, host: Host, facts: Facts, layout: Layout) -> Meetin
         source = await _await_route(fleet, link, layout.master)
         if len(layout.slots) == 1:
             return {}
-        if layout.node_rank == 0 and layout.peer and addresses.is_loopback(source):
-            # No waiting for this name: the peer's own supervisor does not need it.
+        way = addresses.outward(facts, source, layout.master)
+        if way != source and layout.peer:
+            # Better than that guess, but not worth waiting for: nothing else needs the peer's name.
             with contextlib.suppress(Unfit):
-                source = await link.request("network.route_to", name=layout.peer) or source
-        source = addresses.outward(facts, source, layout.master)
+                way = await link.request("network.route_to", name=layout.peer) or way
         own = await link.request("network.own_address")
-        return _interfaces(fleet, {host: facts}, {host: source}, {host: own})
+        return _interfaces(fleet, {host: facts}, {host: way}, {host: own})
 
     return Meeting(layout.master, layout.port, (await fleet.all("checking", [fleet.links[host]], look))[host])
 

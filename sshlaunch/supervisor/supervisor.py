@@ -99,6 +99,8 @@ class Supervisor:
 
     async def _conduct(self) -> Outcome:
         self.fleet = Fleet(self._request, self.emit, self.prompter)
+        if self._request.source.managed:
+            self.fleet.on_leaving = lambda: self._interrupt(signal.SIGTERM)
         try:
             self._task = asyncio.ensure_future(self._work(self))
             return await self._task
@@ -122,6 +124,9 @@ class Supervisor:
             if self._attempt is not None:
                 self._attempt.relay(number)
             return
+        self._interrupt(number)
+
+    def _interrupt(self, number: signal.Signals) -> None:
         self.stopped_by = self.stopped_by or number
         if self._attempt is not None:
             self._attempt.interrupt(number)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 import time
 from collections.abc import Callable
@@ -151,6 +152,8 @@ def _setup_steps(setup: str) -> list[str]:
     report = f'printf "\\n{_SETUP_ENDED} %s\\n" $? >&2; kill $sshlaunch_watch'
     return [
         _WATCH,
+        # What it leaves as a daemon is nobody's child, and the keeper finds it by this.
+        f"export SSHLAUNCH_SETUP={os.urandom(8).hex()}",
         *([f"{{ {_DEFINE_CONDA}; }} </dev/null >&2"] if "conda " in setup else []),
         f"trap {_quote(report)} EXIT",
         # Not followed by ||, which would turn off a `set -e` in the text.

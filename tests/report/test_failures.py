@@ -34,7 +34,11 @@ def report_of(run):
 
 # Three by default. SSHLAUNCH_CULPRIT_TRIALS asks for more, which go on through every pairing.
 TRIALS = [
-    ("torchrun" if trial % 10 == 0 else "direct", (2 + trial + trial // 3) % 3, ("finally", "plain", "quits")[trial % 3])
+    (
+        "torchrun" if trial % 10 == 0 else "direct",
+        (2 + trial + trial // 3) % 3,
+        ("finally", "plain", "quits")[trial % 3],
+    )
     for trial in range(int(os.environ.get("SSHLAUNCH_CULPRIT_TRIALS", "3")))
 ]
 
@@ -86,13 +90,15 @@ def test_the_report_has_rank_host_code_traceback_log_and_the_rest(cluster, launc
         ("import os; os.kill(os.getpid(), 40)", 168, r"killed by signal 40"),
         ("def f(n): (lambda: f(n - 1) if n else 1 / 0)()\nf(20)", 1, r"<module>.*\.\.\..*ZeroDivisionError"),
         ("def f(n): (lambda: f(n - 1) if n else 1 / 0)()\nf(400)", 1, r"Traceback.*\.\.\..*ZeroDivisionError"),
+        ("import logging\ntry: 1 / 0\nexcept Exception: logging.exception('skipped')\n"
+         "[logging.error('step') for _ in range(50)]\nraise SystemExit('fatal: NaN')", 1, "fatal: NaN"),
         ("import not_installed", 1, f"hint: {sys.executable} has no module not_installed"),
         ("import argparse as a; p = a.ArgumentParser(); p.add_argument('--amp', action='store_true'); p.parse_args()",
          2, "hint: .*--hparams-style switch"),
         ("import argparse as a; p = a.ArgumentParser(); p.add_argument('--local_rank', required=True); p.parse_args()",
          2, "hint: .*--local-rank-arg underscore"),
     ],
-    ids=["exit", "segv", "kill", "realtime", "deep", "deeper", "module", "true", "local-rank"],
+    ids=["exit", "segv", "kill", "realtime", "deep", "deeper", "survived", "module", "true", "local-rank"],
 )  # fmt: skip
 def test_each_kind_of_death_gives_its_status_and_its_words(launch, script, code, status, text):
     script('{"amp": true}', "h.json")

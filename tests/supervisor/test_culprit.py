@@ -57,3 +57,22 @@ def test_the_order_of_exits_does_not_matter(culprit):
 
 def test_with_only_victims_the_first_is_named():
     assert find_culprit([ended(4, 1, traceback(GONE)), ended(2, 1, traceback(GONE))]).rank == 4
+
+
+def test_errors_that_are_logged_to_stdout_count_too():
+    logged = [RankExited(0, rank, "host", 1, out=traceback(error)) for rank, error in enumerate([GONE, OWN])]
+    assert find_culprit(logged).rank == 1
+
+
+def test_an_error_that_was_survived_does_not_draw_the_blame():
+    healthy = ended(0, -15, traceback(OWN) + "step\n" * 50, signalled=True)
+    victim = ended(2, 1, traceback(GONE))
+    assert find_culprit([victim, healthy, ended(1, 0)]).rank == 1
+    assert find_culprit([victim, healthy, ended(1, -15, traceback(OWN), signalled=True)]).rank == 1
+
+
+@pytest.mark.parametrize("code", [-11, -9, 3])
+def test_a_warning_that_was_survived_does_not_make_a_victim(code):
+    assert not is_victim(
+        ended(0, code, "[W1225 socket.cpp:752] [c10d] failed to connect (Connection refused).")
+    )

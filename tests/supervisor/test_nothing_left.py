@@ -24,7 +24,7 @@ def job(network, launch, script):
     return start
 
 
-@pytest.mark.parametrize("launcher", LAUNCHERS)
+@pytest.mark.parametrize("launcher", [*LAUNCHERS, "deepspeed"])
 def test_after_ctrl_c(job, network, launcher):
     run = job("--launcher", launcher)
     run.send(signal.SIGINT)
@@ -32,13 +32,13 @@ def test_after_ctrl_c(job, network, launcher):
     assert running(network) == []
 
 
-@pytest.mark.parametrize("launcher", LAUNCHERS)
+@pytest.mark.parametrize("launcher", [*LAUNCHERS, "deepspeed"])
 def test_after_the_launcher_is_killed(job, network, launcher):
     job("--launcher", launcher).send(signal.SIGKILL)
     wait_for(lambda: network.processes() == [], 40)
 
 
-@pytest.mark.parametrize("launcher", LAUNCHERS)
+@pytest.mark.parametrize("launcher", [*LAUNCHERS, "deepspeed"])
 def test_after_a_rank_raises(job, network, tmp_path, launcher):
     run = job("--launcher", launcher)
     (tmp_path / "fail-3").touch()
@@ -49,7 +49,9 @@ def test_after_a_rank_raises(job, network, tmp_path, launcher):
     )
 
 
-@pytest.mark.parametrize(("launcher", "cut"), [("torchrun", "link_down"), ("direct", "drop_packets")])
+@pytest.mark.parametrize(
+    ("launcher", "cut"), [("torchrun", "link_down"), ("direct", "drop_packets"), ("deepspeed", "link_down")]
+)
 def test_after_a_cable_is_cut(job, network, launcher, cut):
     run = job("--launcher", launcher, *SHORT)
     getattr(network["alpha"], cut)()

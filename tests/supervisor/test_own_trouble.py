@@ -129,3 +129,25 @@ def test_many_ranks_need_few_open_files(cluster, launch):
     run = launch.run(*DIRECT, *options, on=cluster, prefix=limited)
     assert run.returncode == 0 and "warning" not in run.err
     assert [path.read_text() for path in run.folder.glob("attempt-0/*.out")] == ["out\n"] * 80
+
+
+def test_a_log_disk_that_hangs_does_not_hold_up_a_stop(launch, script, tmp_path):
+    path = script("import os, time\nprint('ready', os.getpid())\nwhile not os.path.exists('go'): time.sleep(0.01)\n"
+                  "os.write(2, b'x')\nopen('written', 'w')\ntime.sleep(600)")  # fmt: skip
+    run = launch(*DIRECT, path)
+    ready(run, 1)
+    # Opening a FIFO that nobody reads blocks, as opening a file on a dead server does.
+    log = run.folder / "attempt-0/rank-0.err"
+    log.unlink()
+    os.mkfifo(log)
+    (tmp_path / "go").touch()
+    wait_for((tmp_path / "written").exists)
+    run.send(signal.SIGTERM)
+    assert run.wait(30).returncode == 143 and "the log disk does not answer" in run.err
+
+
+def test_a_full_stdout_changes_no_status(launch, script):
+    with open("/dev/full", "w") as full:
+        job = launch.run(*DIRECT, "--json", script("print('hi')"), stdout=full)
+        plan = launch.run("--dry-run", "train.py", stdout=full, env={"PYTHONUNBUFFERED": 1})
+    assert (job.returncode, plan.returncode) == (0, 1) and "Traceback" not in job.err + plan.err

@@ -4,6 +4,7 @@ import os
 import re
 import signal
 import socket
+import subprocess
 import sys
 
 import pytest
@@ -138,20 +139,79 @@ def test_daemons_that_ignore_signals_and_hold_stdout_do_not_get_the_grace(
     assert not any(map(alive, daemons))
 
 
-def test_the_program_inside_a_shell_script_gets_the_grace(launch, script, tmp_path):
+@pytest.mark.parametrize(
+    "wrapper",
+    [["--no-python", "sh", "-c", "python train.py; echo never"], ["outer.py"]],
+    ids=["shell", "python"],
+)
+def test_the_program_inside_a_wrapper_gets_the_grace(launch, script, wrapper):
+    script("import subprocess\nsubprocess.run(['python', '-u', 'train.py'])", "outer.py")
     script("""
         import os, signal, time
         signal.signal(signal.SIGTERM, lambda *_: (time.sleep(1.5), print("saved"), os._exit(0)))
         print("ready", os.getpid())
         time.sleep(600)
     """)
-    run = launch(*DIRECT, "--no-python", "sh", "-c", "python train.py; echo never")
+    run = launch(*DIRECT, *wrapper)
     ready(run, 1)
     run.send(signal.SIGTERM)
     assert lines_of(run.wait(), 0)[1:] == ["saved"]
 
 
-def test_ctrl_c_while_connecting(cluster, launch, script):
+def test_a_rank_with_dataloader_workers_can_finish_its_step_and_save(launch, script):
+    path = script("""
+        import os, signal, time, torch
+        if __name__ == "__main__":
+            stop = []
+            signal.signal(signal.SIGTERM, lambda *_: stop.append(True))
+            loaders = [
+                torch.utils.data.DataLoader(range(10**6), num_workers=1, multiprocessing_context=method)
+                for method in ("fork", "spawn")
+            ]
+            for step, _ in enumerate(zip(*loaders)):
+                step or print("ready", os.getpid())
+                time.sleep(0.01)
+                stop += stop[:1]
+                if len(stop) > 30:
+                    raise SystemExit(print("saved"))
+    """)
+    run = launch(*DIRECT, path)
+    ready(run, 1)
+    run.send(signal.SIGTERM)
+    assert lines_of(run.wait(), 0)[1:] == ["saved"]
+
+
+def test_what_a_set_up_leaves_as_a_daemon_ends_with_the_job(cluster, launch, script):
+    daemon = "(setsid sleep 600 >/dev/null 2>&1 </dev/null &)"
+    path = script("import os\nprint('SSHLAUNCH_SETUP' in os.environ)")
+    run = launch.run(*DIRECT, "--setup", daemon, path, on=cluster)
+    assert run.out.count("False") == 3
+    wait_for(lambda: running(cluster) == [])
+
+
+def test_a_host_that_has_finished_may_shut_down(cluster, launch, script, tmp_path):
+    path = script(
+        "import os, time\nwhile os.environ['RANK'] != '2' and not os.path.exists('finish'): time.sleep(0.01)"
+    )
+    run = launch(*DIRECT, path, on=cluster)
+    wait_for(lambda: "rank_exited" in (run.folder / "events.jsonl").read_text())
+    for process in running(cluster["alpha"]):
+        process.terminate()
+    with pytest.raises(subprocess.TimeoutExpired):
+        run.process.wait(0.5)
+    (tmp_path / "finish").touch()
+    assert run.wait().returncode == 0
+
+
+ENDINGS = pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGKILL])
+
+
+def status_after(number):
+    return -number if number == signal.SIGKILL else 128 + number
+
+
+@ENDINGS
+def test_a_signal_while_connecting(cluster, launch, script, number):
     with socket.create_server(("127.0.0.1", 0)) as silent:
         hostfile = script(f"zeta slots=1\n127.0.0.1 port={silent.getsockname()[1]}", "hostfile")
         run = launch(
@@ -159,28 +219,31 @@ def test_ctrl_c_while_connecting(cluster, launch, script):
         )
         with silent.accept()[0]:
             wait_for(lambda: running(cluster))
-            run.send(signal.SIGINT)
-            assert (run.wait(20).returncode, run.record["attempts"]) == (130, [])
+            run.send(number)
+            assert (run.wait(20).returncode, run.record["attempts"]) == (status_after(number), [])
 
 
 @pytest.mark.parametrize("stage", ["setup", "check"])
-def test_ctrl_c_while_a_host_is_being_prepared(make_cluster, launch, script, tmp_path, stage):
+@ENDINGS
+def test_a_signal_while_a_host_is_being_prepared(make_cluster, launch, script, tmp_path, stage, number):
     script(f"#!/bin/sh\ntouch {tmp_path}/stuck\nexec sleep 600", "bin/nvidia-smi").chmod(0o755)
     hosts = make_cluster(1, env={"PATH": f"{tmp_path}/bin:/usr/bin:/bin"})
     options = ["--setup", f"{tmp_path}/bin/nvidia-smi"] if stage == "setup" else []
     run = launch(*DIRECT, *options, script("open('started', 'w')"), on=hosts)
     wait_for((tmp_path / "stuck").exists)
-    run.send(signal.SIGINT)
-    assert run.wait(20).returncode == 130 and not (tmp_path / "started").exists()
+    run.send(number)
+    assert run.wait(20).returncode == status_after(number) and not (tmp_path / "started").exists()
     wait_for(lambda: hosts.processes() == [])
 
 
-def test_ctrl_c_during_the_rendezvous(cluster, launch, script, tmp_path):
+@ENDINGS
+def test_a_signal_during_the_rendezvous(cluster, launch, script, tmp_path, number):
     run = launch(script("open('started', 'w')"), on=cluster)
     torchruns = wait_for(lambda: running(cluster["alpha"], "torch.distributed.run"))
     torchruns[0].suspend()
-    run.send(signal.SIGINT)
-    assert run.wait(20).returncode == 130 and running(cluster) == []
+    run.send(number)
+    assert run.wait(20).returncode == status_after(number)
+    wait_for(lambda: running(cluster) == [])
     assert not (tmp_path / "started").exists()
 
 
