@@ -1,0 +1,215 @@
+"""What is measured, against whom, and the targets."""
+
+from functools import partial
+
+from benchmarks import trials
+from benchmarks.delay import DistantRig
+from benchmarks.launchers import (
+    Launcher,
+    clush_exec,
+    deepspeed,
+    mpirun,
+    pdsh,
+    pdsh_exec,
+    pdsh_torchrun,
+    sshlaunch,
+    sshlaunch_exec,
+)
+from benchmarks.model import Row, Scenario, Trials
+from benchmarks.rig import Rig
+
+DIRECT = sshlaunch("--launcher", "direct")
+TORCHRUN = "pdsh + torchrun"
+LAUNCHERS = ("torchrun", "direct", "deepspeed")
+
+
+def _race(trial, slots: int, contenders: dict[str, Launcher]):
+    """The same trial for every contender."""
+
+    def bind(*rigs: Rig) -> Trials:
+        return {name: partial(trial, *rigs, launcher, slots) for name, launcher in contenders.items()}
+
+    return bind
+
+
+_ALL = [
+    Scenario(
+        "torchrun",
+        "Empty script, 4 hosts x 2, default launcher",
+        [(4, Rig)],
+        _race(trials.empty, 2, {"sshlaunch": sshlaunch(), TORCHRUN: pdsh_torchrun(), "deepspeed": deepspeed}),
+        [Row(against=TORCHRUN, limit=1.1), Row(against="deepspeed", limit=0.55)],
+        repeat=3,
+        needs=("pdsh", "deepspeed"),
+        charted=True,
+    ),
+    Scenario(
+        "direct",
+        "Empty script, 4 hosts x 2, `direct`",
+        [(4, Rig)],
+        _race(trials.empty, 2, {"sshlaunch": DIRECT, "mpirun": mpirun, "bare pdsh": pdsh}),
+        [Row(against="mpirun", limit=1.3), Row(against="bare pdsh")],
+        repeat=9,
+        needs=("pdsh", "mpirun.openmpi"),
+        charted=True,
+    ),
+    Scenario(
+        "direct-64",
+        "Empty script, 64 hosts x 2, `direct`",
+        [(64, Rig)],
+        _race(trials.empty, 2, {"sshlaunch": DIRECT, "mpirun": mpirun}),
+        [Row(against="mpirun", limit=0.7)],
+        repeat=3,
+        needs=("mpirun.openmpi",),
+        charted=True,
+    ),
+    Scenario(
+        "preload",
+        "Import torch and all-reduce, 2 hosts x 4, `--preload torch`",
+        [(2, Rig)],
+        _race(
+            trials.all_reduce,
+            4,
+            {"sshlaunch": sshlaunch("--preload", "torch"), "mpirun": mpirun, TORCHRUN: pdsh_torchrun()},
+        ),
+        [Row(against="mpirun", limit=0.3), Row(against=TORCHRUN)],
+        repeat=3,
+        needs=("pdsh", "mpirun.openmpi"),
+        charted=True,
+    ),
+    Scenario(
+        "restart",
+        "Failure to the next all-reduce, 2 hosts x 4, `--preload torch`",
+        [(2, Rig)],
+        _race(
+            trials.restart,
+            4,
+            {
+                "sshlaunch": sshlaunch("--preload", "torch", "--max-restarts=1"),
+                TORCHRUN: pdsh_torchrun("--max-restarts=1"),
+            },
+        ),
+        [Row(against=TORCHRUN, limit=0.15)],
+        repeat=3,
+        needs=("pdsh",),
+        charted=True,
+    ),
+    Scenario(
+        "exec",
+        "`exec` of a shell builtin, 64 hosts",
+        [(64, Rig)],
+        lambda rig: {
+            "sshlaunch": partial(trials.command, rig, sshlaunch_exec),
+            "pdsh": partial(trials.command, rig, pdsh_exec),
+            "clush": partial(trials.command, rig, clush_exec),
+        },
+        [Row(against="pdsh", limit=0.75), Row(against="clush")],
+        repeat=3,
+        needs=("pdsh", "clush"),
+        charted=True,
+    ),
+    Scenario(
+        "output",
+        "400 MB of lines from 4 hosts, prefixed and logged",
+        [(4, Rig)],
+        lambda rig: {
+            "sshlaunch": partial(trials.flood, rig, DIRECT, "[{host}:{rank}] ", logs=True),
+            "pdsh": partial(trials.flood, rig, pdsh, "{host}: ", logs=False),
+        },
+        [Row(against="pdsh", limit=1), Row("supervisor's peak memory", figure="memory", limit=150)],
+        repeat=3,
+        needs=("pdsh",),
+        charted=True,
+    ),
+    Scenario(
+        "scale",
+        "Empty script, 200 hosts x 2, `direct`",
+        [(200, Rig), (20, Rig)],
+        lambda large, small: {
+            "sshlaunch": partial(trials.empty, large, DIRECT, 2, watch=True),
+            "20 hosts": partial(trials.empty, small, DIRECT, 2, watch=True),
+        },
+        [
+            Row(against="20 hosts", limit=10),
+            Row("supervisor's peak memory", "20 hosts", figure="memory", limit=10),
+            Row("peak threads", "20 hosts", figure="threads"),
+            Row("peak descriptors", "20 hosts", figure="descriptors"),
+        ],
+        repeat=3,
+    ),
+    Scenario(
+        "ulimit",
+        "200 hosts x 8 under `ulimit -n 1024`, `direct`",
+        [(200, Rig)],
+        _race(partial(trials.survives, max_files=1024), 8, {"sshlaunch": DIRECT}),
+        [
+            Row(),
+            Row("peak descriptors", figure="descriptors"),
+            Row("failed launches", figure="failures", limit=0),
+        ],
+        repeat=1,
+        warm_up=False,
+    ),
+    Scenario(
+        "soak",
+        "Launches in a row, 200 hosts x 2, `direct`",
+        [(200, Rig)],
+        _race(trials.survives, 2, {"sshlaunch": DIRECT}),
+        [Row(), Row("failed launches", figure="failures", limit=0)],
+        repeat=50,
+        warm_up=False,
+        by_default=False,
+    ),
+    Scenario(
+        "quiet",
+        "A quiet job, 64 hosts x 2, `direct`",
+        [(64, Rig)],
+        _race(trials.quiet, 2, {"sshlaunch": DIRECT}),
+        [
+            Row("supervisor's share of a core", figure="cpu", limit=3),
+            # The target is on RSS, because PSS splits the interpreter among all hosts of this one machine.
+            Row("agent's RSS", figure="agent_rss", limit=25),
+            Row("agent's PSS", figure="agent_pss"),
+            Row("keeper's RSS", figure="keeper_rss"),
+            Row("keeper's PSS", figure="keeper_pss"),
+        ],
+        repeat=3,
+        warm_up=False,
+    ),
+    Scenario(
+        "help",
+        "`sshlaunch --help`",
+        [(0, Rig)],
+        lambda rig: {
+            "sshlaunch": partial(trials.help_text, rig),
+            "`python -c pass`": partial(trials.bare_python, rig),
+        },
+        [Row(against="`python -c pass`", limit=4)],
+        repeat=21,
+    ),
+    Scenario(
+        "delay",
+        "Empty script, 2 hosts x 2, `direct`, 50 ms each way to the hosts",
+        # The same relays on both, so that the delay is the only difference.
+        [(2, partial(DistantRig, delay_ms=0)), (2, partial(DistantRig, delay_ms=50))],
+        _race(trials.distant, 2, {"sshlaunch": DIRECT, "bare pdsh": pdsh}),
+        [
+            Row(against="bare pdsh"),
+            Row("without the delay", "bare pdsh", figure="undelayed"),
+            Row("one round trip", figure="rtt"),
+            Row("round trips", "bare pdsh", figure="round_trips"),
+        ],
+        repeat=3,
+        needs=("pdsh", "vde_switch", "wirefilter"),
+    ),
+    Scenario(
+        "stop",
+        "SIGINT to exit, 2 hosts x 2",
+        [(2, Rig)],
+        _race(trials.stop, 2, {name: sshlaunch("--launcher", name) for name in LAUNCHERS}),
+        [Row(f"`{name}`", subject=name, limit=1) for name in LAUNCHERS],
+        repeat=3,
+    ),
+]
+
+SCENARIOS = {scenario.name: scenario for scenario in _ALL}
