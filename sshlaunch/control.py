@@ -34,22 +34,27 @@ def listening(path: Path) -> Iterator[socket.socket | None]:
                 path.unlink()
 
 
-def call(path: Path, order: str = "", timeout: float = 15) -> bytes | None:
-    """The supervisor's answer, or None if there is no supervisor. With no order, only find out which."""
+def call(path: Path, order: str = "", timeout: float = 10) -> bytes | None:
+    """The supervisor's answer, or None if there is no supervisor. With no order, only find out which.
+
+    Raises TimeoutError if it is there and does not answer the order.
+    """
     with socket.socket(socket.AF_UNIX) as line:
         line.settimeout(timeout)
         try:
             with _short(path) as address:
                 line.connect(address)
-        except (FileNotFoundError, ConnectionRefusedError):
-            return None
-        except (BlockingIOError, TimeoutError):
-            return b""  # It is there, but frozen or done with orders.
-        with contextlib.suppress(OSError):
+            if not order:
+                return b""
+            line.sendall(order.encode() + b"\n")
+            return b"".join(iter(lambda: line.recv(65536), b""))
+        except BlockingIOError:
+            # Its queue of callers is full.
             if order:
-                line.sendall(order.encode() + b"\n")
-                return b"".join(iter(lambda: line.recv(65536), b""))
-        return b""
+                raise TimeoutError from None
+            return b""
+        except (FileNotFoundError, ConnectionError):
+            return None
 
 
 @contextlib.contextmanager

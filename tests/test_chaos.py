@@ -12,7 +12,7 @@ import subprocess
 import psutil
 import pytest
 from support import wait_for
-from support.scripts import running
+from support.scripts import reset_connection, running
 
 JOB = """
     import fcntl, os, signal, subprocess, sys, time
@@ -48,13 +48,6 @@ def kill(text, number=signal.SIGKILL, which=-1):
     return fault
 
 
-def reset_connection(run, host):
-    for process in host.processes():
-        with contextlib.suppress(psutil.NoSuchProcess):
-            if process.name().startswith("sshd"):
-                process.kill()
-
-
 def ctrl_c_twice(run, host):
     run.send(signal.SIGINT)
     pause(run, 0.1)
@@ -84,7 +77,7 @@ FAULTS = {
     "agent killed": (kill("sys.stdin.buffer"), GAVE_UP),
     "keeper killed": (kill("sys.stdin.buffer", which=0), GAVE_UP),
     "torchrun killed": (kill("torch.distributed.run"), GAVE_UP),
-    "connection reset": (reset_connection, GAVE_UP),
+    "connection reset": (lambda run, host: reset_connection(host), GAVE_UP),
     "cable cut": (lambda run, host: host.drop_packets(), GAVE_UP),
     "short outage": (short_outage, set()),
 }
@@ -102,7 +95,15 @@ def test_round(network, launch, script, tmp_path, record_property, seed):
     hosts = [network.add_host(label, slots=2) for label in ("a", "b", "spare")]
     victim = chance.choice(hosts[:2])
     times = ["--lost-timeout", 4, "--grace", 1, "--connect-timeout", 5]
-    options = [how, "--transport", chance.choice(["fabric", "openssh"]), "--num-nodes", 2, "--max-restarts", restarts]
+    options = [
+        how,
+        "--transport",
+        chance.choice(["fabric", "openssh"]),
+        "--num-nodes",
+        2,
+        "--max-restarts",
+        restarts,
+    ]
     print(f"{name} on {victim.name}, {'early' if early else 'late'}, with a {kind} script")
 
     run = launch(*options, *times, script(JOB), kind, on=network)
@@ -116,7 +117,9 @@ def test_round(network, launch, script, tmp_path, record_property, seed):
     wait_for(lambda: running(network) == [], 30)
     assert not (tmp_path / "overlap").exists()
     # Peers that lose a rank may be heard of before its host is.
-    assert reason in reasons | {"succeeded"} | ({"failed"} if kind == "torch" and reasons & GAVE_UP else set())
+    assert reason in reasons | {"succeeded"} | (
+        {"failed"} if kind == "torch" and reasons & GAVE_UP else set()
+    )
     assert reason is None or run.returncode in (run.record["returncode"], *(-n for n in signal.Signals))
     assert "sshlaunch/" not in run.err.replace("sshlaunch/runs", "")
     if restarts and not early and not reasons & {"stopped", None}:

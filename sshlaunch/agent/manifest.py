@@ -65,6 +65,15 @@ class Difference:
         entries = sorted([*self.put, *self.chmod, *self.remove.values()], key=lambda e: e.kind == FOLDER)
         return list(dict.fromkeys(entry.path for entry in entries))
 
+    @property
+    def only_restores(self) -> bool:
+        """Whether all that differs is that files which were shipped in this very version are gone."""
+        shipped = {(record.path, record.content) for record in self.records}
+        missing = all(
+            (entry.path, entry.content) in shipped and not self._tree.look(entry.path) for entry in self.put
+        )
+        return missing and not (self.chmod or self.remove)
+
     def _find_removals(self, kinds: dict[str, str]) -> None:
         for path in sorted(self._known, reverse=True):
             if all(record.kind == kinds.get(path) for record in self._known[path]):

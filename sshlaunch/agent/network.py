@@ -72,6 +72,8 @@ def reach(addresses: list[str], port: int, token: str, timeout: float) -> dict[s
                 return {"source": connection.getsockname()[0], "peer": connection.getpeername()[0]}
         except OSError as error:
             return {"error": error.strerror or "no answer"}
+        except UnicodeError:
+            return {"error": "not a valid name"}
 
     answers = _each(call, addresses, timeout + 0.5)
     return {address: answers.get(address, {"error": "no answer"}) for address in addresses}

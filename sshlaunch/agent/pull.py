@@ -27,7 +27,9 @@ def find(places: list[str]) -> Message:
         _root = os.path.abspath(place) if ".." not in place.split("/") else os.path.realpath(place)
         unreadable = _list(top)
         size = sum(entry.size for entry in _entries)
-        return {"root": _root, "choice": choice, "size": size, "unreadable": unreadable}
+        later = [os.path.expanduser(other) for other in places[choice + 1 :]]
+        others = [other for other in later if os.path.exists(other) and not os.path.samefile(other, place)]
+        return {"root": _root, "others": others, "choice": choice, "size": size, "unreadable": unreadable}
     return {"root": None}
 
 

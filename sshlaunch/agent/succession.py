@@ -29,26 +29,28 @@ def identity() -> Message:
     }
 
 
-def confirm_gone(old: Message, scratch: str, timeout: float) -> bool:
-    """End what the old agent ran. False where that is out of sight, as in another container, or survives."""
+def end_predecessor(old: Message, scratch: str, grace: float) -> str:
+    """End what the old agent ran. Returns "gone", "survives", or "unseen", as from another container."""
     now = identity()
     if not now["boot"] or now["hostname"] != old["hostname"]:
-        return False
+        return "unseen"
     if now["boot"] != old["boot"]:
-        return True
+        return "gone"
     if now["table"] != old["table"]:
-        return False
-    deadline = time.monotonic() + timeout
-    while time.monotonic() < deadline:
+        return "unseen"
+    patience = time.monotonic() + grace + 2
+    while time.monotonic() < patience + processes.KILL_WAIT:
         found = ((processes.find(pid), started) for pid, started in old["processes"])
-        agents = [process for process, started in found if process and process.started == started]
-        targets = [(process.pid, RETIRE) for process in agents if process.state != "Z"]
-        # With agent and keeper both killed, ranks have nobody left to end them.
-        mark = f"TORCHELASTIC_ERROR_FILE={scratch}/"
-        targets = targets or [(pid, signal.SIGKILL) for pid in processes.with_variable(mark)]
-        if not targets:
-            return True
-        for pid, number in targets:
+        agents = [own.pid for own, started in found if own and own.started == started and own.state != "Z"]
+        if agents and time.monotonic() < patience:
+            orders = [(pid, number) for pid in agents for number in (signal.SIGCONT, RETIRE)]
+        else:
+            # With agent and keeper both dead or stuck, ranks have nobody left to end them.
+            ranks = processes.with_variable(f"TORCHELASTIC_ERROR_FILE={scratch}/")
+            orders = [(pid, signal.SIGKILL) for pid in ranks or agents[:1]]
+        if not orders:
+            return "gone"
+        for pid, number in orders:
             processes.send(pid, number)
         time.sleep(0.05)
-    return False
+    return "survives"

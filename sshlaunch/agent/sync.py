@@ -92,6 +92,9 @@ def begin(keep_locked: bool) -> Message:
     if not difference.changes:
         return _finish(difference, difference.lasting)
     if not _visit.lock(_visit.use, fcntl.LOCK_EX | fcntl.LOCK_NB):
+        if difference.only_restores:
+            # The live run has deleted those itself, and it runs this very code.
+            return _finish(difference, difference.records)
         release()
         return {"state": "busy", "changes": difference.changes[:100], "count": len(difference.changes)}
     files = {_staged(entry): entry for entry in difference.put if entry.kind == FILE}

@@ -36,6 +36,8 @@ def run_command(values: dict[str, Any], words: list[str]) -> int:
     if dry_run:
         _print_plan(request, as_json)
         return 0
+    if detached and as_json:
+        raise InputError("--detach prints only the run's id. For JSON, ask `sshlaunch ps --json` afterwards")
     if detached:
         return detach(lambda on_up: _finish(launch.start_job(request, on_up=on_up)).returncode)
     return _finish(launch.start_job(request), as_json).returncode

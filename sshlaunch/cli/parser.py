@@ -189,6 +189,5 @@ def _refuse_unknown(parser: argparse.ArgumentParser, flag: str) -> NoReturn:
         flag, known, 1, 0.7
     )
     cure = f"Did you mean {close[0]}?" if close else f"See `{parser.prog} --help`."
-    raise InputError(
-        f"there is no option {printable(flag[:80])}. {cure} The script's own options go after its name"
-    )
+    aside = " The script's own options go after its name" if parser.prog == "sshlaunch" else ""
+    raise InputError(f"there is no option {printable(flag[:80])}. {cure}{aside}")

@@ -34,7 +34,7 @@ def ps_command(values: dict[str, Any], words: list[str]) -> int:
     rows = [["RUN", "STATUS", "TIME", "RANKS", "HOSTS", "COMMAND"], *map(_row, shown)]
     print("\n".join(aligned(rows)))
     if len(runs) > len(shown):
-        print(f"sshlaunch: and {len(runs) - len(shown)} older runs, which --json lists", file=sys.stderr)
+        print(f"sshlaunch: older runs left out: {len(runs) - len(shown)}. --json lists all", file=sys.stderr)
     return 0
 
 
@@ -58,7 +58,7 @@ def logs_command(values: dict[str, Any], words: list[str]) -> int:
 
 def stacks_command(values: dict[str, Any], words: list[str]) -> int:
     run = _running(find_run(_name(words)))
-    answer = json.loads(control.call(run.folder.control, "stacks") or "[]")
+    answer = json.loads(_order(run, "stacks") or "[]")
     found = {rank: tuple(map(tuple, frames)) for rank, frames in answer}
     if not found:
         raise InputError(f"run {run.folder.run_id} has no running rank just now. Try again in a moment")
@@ -85,7 +85,7 @@ def stop_command(values: dict[str, Any], words: list[str]) -> int:
     run = _only_live_run() if name is None else find_run(name)
     was_live = run.live
     if was_live:
-        control.call(_running(run).folder.control, "stop")
+        _order(_running(run), "stop")
     while run.live:
         time.sleep(0.05)
         run = StoredRun.read(run.folder)
@@ -97,9 +97,21 @@ def stop_command(values: dict[str, Any], words: list[str]) -> int:
     return 0
 
 
+def _order(run: StoredRun, order: str) -> bytes | None:
+    try:
+        return control.call(run.folder.control, order)
+    except TimeoutError:
+        pid = run.record["pid"]
+        raise InputError(
+            f"the supervisor (pid {pid}) does not answer. If it is suspended: kill -CONT {pid}"
+        ) from None
+
+
 def _name(words: list[str]) -> str | None:
     if len(words) > 1:
         raise InputError(f"expected one run at most, got {len(words)}. `sshlaunch ps` lists yours")
+    if words == [""]:
+        raise InputError("the run's id is empty. `sshlaunch ps` lists yours")
     return words[0] if words else None
 
 

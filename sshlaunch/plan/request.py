@@ -41,7 +41,9 @@ class Request(Generic[Spec]):
         # With no hosts there is nowhere to ship to, unless --wrap leads into a container.
         shipped = self.spec.sync and (self.spec.wrap or self.source.route != "local")
         default = copy_folder(self.folder) if shipped else self.folder
-        return host.workdir or str(self.spec.workdir or default)
+        folder = host.workdir or str(self.spec.workdir or default)
+        start = "~" if self.source.route == "ssh" else self.folder
+        return folder if folder.startswith("~") else os.path.join(start, folder)
 
     def python_on(self, host: Host) -> str | None:
         """None stands for this interpreter where the host has it, and otherwise its python3."""

@@ -73,26 +73,26 @@ class Recorder:
             self._append(self._folder.log(event.attempt, event.rank, event.stream), event.data)
         elif isinstance(event, events.StateChanged):
             self._record["state"] = event.state
-            self._log("state", state=event.state)
+            self.log("state", state=event.state)
             self._save()
         elif isinstance(event, events.Notice):
-            self._log("notice", level=event.level, text=event.text)
+            self.log("notice", level=event.level, text=event.text)
         elif isinstance(event, events.AttemptStarted):
             self._begin(event.plan)
         elif isinstance(event, events.RankStarted):
             self._ranks[event.rank]["pid"] = event.pid
-            self._log("rank_started", attempt=event.attempt, rank=event.rank, host=event.host, pid=event.pid)
+            self.log("rank_started", attempt=event.attempt, rank=event.rank, host=event.host, pid=event.pid)
         elif isinstance(event, events.RankExited):
             self._ranks[event.rank]["returncode"] = event.returncode
             fields = {"attempt": event.attempt, "rank": event.rank, "host": event.host}
-            self._log("rank_exited", **fields, returncode=event.returncode)
+            self.log("rank_exited", **fields, returncode=event.returncode)
         elif isinstance(event, events.AttemptEnded):
             attempt = self._record["attempts"][-1]
             attempt.update(_verdict(event.outcome))
-            self._log("attempt_ended", attempt=attempt["attempt"], **_verdict(event.outcome))
+            self.log("attempt_ended", attempt=attempt["attempt"], **_verdict(event.outcome))
 
     def close(self, outcome: events.Outcome, report: str) -> None:
-        self._log("run_ended", **_verdict(outcome))
+        self.log("run_ended", **_verdict(outcome))
         self._record.update(_verdict(outcome), state="ended", ended=_now(), report=report or None)
         self._save(last=True)
         while self._files:
@@ -116,7 +116,7 @@ class Recorder:
         ]
         attempt = {"attempt": plan.attempt, "nodes": nodes, "ranks": list(self._ranks.values())}
         self._record["attempts"].append({**attempt, "reason": None, "returncode": None, "culprit": None})
-        self._log("attempt_started", attempt=plan.attempt, world_size=plan.world_size)
+        self.log("attempt_started", attempt=plan.attempt, world_size=plan.world_size)
         with self._guard():
             self._folder.attempt(plan.attempt).mkdir()
             for rank in self._ranks:
@@ -124,7 +124,7 @@ class Recorder:
                     self._folder.log(plan.attempt, rank, stream).touch()
         self._save()
 
-    def _log(self, kind: str, **fields: Any) -> None:
+    def log(self, kind: str, **fields: Any) -> None:
         self._append(
             self._folder.events, json.dumps({"time": _now(), "event": kind, **fields}).encode() + b"\n"
         )

@@ -3,8 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
+import itertools
+import json
 import time
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from .. import events
 from .console import Console
@@ -17,26 +22,50 @@ _POLL = 0.1
 def replay(run: StoredRun, console: Console, *, follow: bool) -> StoredRun:
     """Returns the run as it was when the last of its logs had been shown."""
     offsets: dict[Path, int] = {}
-    current = announced = 0
+    current = 0
+
+    def show_logs() -> None:
+        for attempt in run.record["attempts"][current : current + 1]:
+            for rank, stream in itertools.product(attempt["ranks"], ("out", "err")):
+                _show_new(run, current, rank["rank"], rank["host"], stream, offsets, console)
+
     while True:
-        attempts = run.record["attempts"]
-        if current < len(attempts):
-            if announced < current:
-                announced = current
+        # The record is read before the events and the logs, so what it says is over gets shown whole.
+        for event in _new_events(run.folder.events, offsets):
+            if event.get("event") == "attempt_ended":
+                run = dataclasses.replace(run, record={**run.record, "attempts": _attempts(run)})
+                show_logs()
                 console.flush()
-                console.say(f"attempt {current}")
-            for rank in attempts[current]["ranks"]:
-                for stream in ("out", "err"):
-                    _show_new(run, current, rank["rank"], rank["host"], stream, offsets, console)
-        # The record was read before the logs, so what it says is over has been shown whole.
-        if current + 1 < len(attempts):
-            current += 1
-        elif (follow and not run.live) or not follow or console.has_no_reader:
+                current += 1
+            elif event.get("event") == "notice":
+                console.handle(events.Notice(event["level"], event["text"]))
+            elif event.get("event") == "restarting":
+                console.say(event["report"])
+        show_logs()
+        if not (follow and run.live) or console.has_no_reader:
+            # On a full disk, the events may stop before the logs do.
+            while (current := current + 1) < len(run.record["attempts"]):
+                console.flush()
+                show_logs()
             return run
-        else:
-            console.tick()
-            time.sleep(_POLL)
-            run = StoredRun.read(run.folder)
+        console.tick()
+        time.sleep(_POLL)
+        run = StoredRun.read(run.folder)
+
+
+def _attempts(run: StoredRun) -> list[dict[str, Any]]:
+    """As they are now: one may have begun and ended since the record was read."""
+    return list(StoredRun.read(run.folder).record["attempts"])
+
+
+def _new_events(path: Path, offsets: dict[Path, int]) -> Iterator[dict[str, Any]]:
+    with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
+        file.seek(offsets.get(path, 0))
+        for line in file:
+            if line.endswith(b"\n"):
+                offsets[path] = offsets.get(path, 0) + len(line)
+                with contextlib.suppress(ValueError):
+                    yield json.loads(line)
 
 
 def _show_new(

@@ -72,7 +72,10 @@ class Reporter:
 
     def _act_on(self, event: events.Event) -> None:
         if isinstance(event, events.Restarting):
-            self._console.say(explain(event.outcome, self._folder).text, "1;31")
+            text = explain(event.outcome, self._folder).text
+            if self._recorder is not None:
+                self._recorder.log("restarting", report=text)
+            self._console.say(text, "1;31")
         elif event == events.StateChanged("watch") and self._on_up is not None:
             on_up, self._on_up = self._on_up, None
             with self._console.hush():

@@ -15,6 +15,11 @@ from ..textfile import quoted
 from .folder import RunFolder, index_folder
 from .recorder import FORMAT
 
+_FIELDS = {
+    "run_id", "kind", "program", "args", "hosts", "hostname", "pid", "started", "ended", "state", "reason",
+    "returncode", "report", "attempts",
+}  # fmt: skip
+
 
 @dataclass(frozen=True)
 class StoredRun:
@@ -89,7 +94,7 @@ def _record(folder: RunFolder) -> dict[str, Any]:
         record = dict(json.loads(folder.record.read_bytes()))
         if record["format"] > FORMAT:
             raise InputError(f"{folder.record} was written by a later sshlaunch. Upgrade to read it")
-        if not {"state", "reason", "hostname", "started", "kind", "attempts"} <= record.keys():
+        if not record.keys() >= _FIELDS:
             raise KeyError
     except InputError:
         raise

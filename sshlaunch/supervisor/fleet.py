@@ -86,7 +86,8 @@ class Fleet:
 
     async def connect(self, hosts: Sequence[Host]) -> None:
         """Try all of these at once. Those that could not be reached are in `failures` afterwards."""
-        self.emit(StateChanged("connect"))
+        if hosts:
+            self.emit(StateChanged("connect"))
         try:
             while hosts:
                 self._retired += [self.links[host] for host in hosts if host in self.links]
@@ -95,7 +96,7 @@ class Fleet:
                         host, functools.partial(self._dial, host), self._window, self._on_message
                     )
                 await self.each("connecting", [self.links[host] for host in hosts], self._settle)
-                hosts = await self._ask_about_keys()
+                hosts = await self._ask_about_keys(hosts)
         finally:
             if all(link.alive or link.failure for link in self.links.values()):
                 self._dialer.rest()
@@ -183,13 +184,13 @@ class Fleet:
             stream.close()
             raise
 
-    async def _ask_about_keys(self) -> list[Host]:
+    async def _ask_about_keys(self, dialled: Sequence[Host]) -> list[Host]:
         """One question for all unknown hosts. Returns those to dial again."""
         approved = self._dialer.known.approved
         unknown = {
             host: error
             for host, error in self.failures
-            if isinstance(error, UnknownKey) and error.fingerprint not in approved
+            if isinstance(error, UnknownKey) and error.fingerprint not in approved and host in dialled
         }
         if not unknown:
             return []

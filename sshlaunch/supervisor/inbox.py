@@ -83,7 +83,9 @@ class Inbox:
         for number, entry in fetched.items():
             staged = self._staged(number)
             if str(number) in changed:
-                if changed[str(number)] != self._tree.digest(staged, entry.size):
+                if changed[str(number)] != self._tree.digest(staged, entry.size) or self._would_lose(
+                    entry, staged
+                ):
                     self.torn.append(_shown(entry))
                     self._tree.remove(staged)
                     continue
@@ -92,6 +94,13 @@ class Inbox:
             self._tree.move(staged, entry.path)
             self.count += 1
             self.size += entry.size
+
+    def _would_lose(self, entry: Entry, staged: str) -> bool:
+        """A checkpoint that is being saved anew grows as a log does, but does not begin with the copy here."""
+        here = self._tree.look(entry.path)
+        if here is None or here.kind != FILE:
+            return False
+        return self._tree.digest(entry.path, here.size) != self._tree.digest(staged, here.size)
 
     def _staged(self, number: int) -> str:
         return f"{self._incoming}/{number}"

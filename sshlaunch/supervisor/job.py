@@ -15,7 +15,7 @@ from ..plan.request import JobRequest
 from ..transport.stream import Unfit
 from . import preload, rendezvous
 from .attempt import Attempt
-from .fleet import Fleet, fail_on
+from .fleet import Fleet, HostsFailed, fail_on
 from .roster import Roster
 from .supervisor import Supervisor
 from .survey import CHECK_LIMIT
@@ -45,14 +45,15 @@ async def run_job(request: JobRequest, cargo: Cargo, supervisor: Supervisor) -> 
     pause = 0.0
     while True:
         number = len(supervisor.attempts)
-        await cargo.deliver(fleet, roster.facts)
-        meeting = await _meet(request, fleet, roster.facts)
-        if request.preload:
-            await preload.await_warmth(
-                request, fleet, {seat.host: seat.slots for seat in roster.seats if seat.host}
-            )
-        plan = make_plan(request, roster.seats, meeting, supervisor.run_id, number)
-        fail_on((host, error) for host, error in fleet.failures if host in roster.facts)
+        try:
+            plan = await _prepare(request, cargo, roster, supervisor)
+        except HostsFailed as failure:
+            if number == 0:
+                raise
+            await roster.recover(failure)
+            continue
+        # From here on, nobody may be there to answer.
+        supervisor.prompter.mute()
         _announce(supervisor, plan)
         if (
             number == 0
@@ -79,6 +80,18 @@ async def run_job(request: JobRequest, cargo: Cargo, supervisor: Supervisor) -> 
         await asyncio.sleep(pause)
         pause = min(2 * pause or 1, _LONGEST_PAUSE)
         await roster.mend(attempt, outcome)
+
+
+async def _prepare(request: JobRequest, cargo: Cargo, roster: Roster, supervisor: Supervisor) -> Plan:
+    fleet = supervisor.fleet
+    await cargo.deliver(fleet, roster.facts)
+    meeting = await _meet(request, fleet, roster.facts)
+    if request.preload:
+        await preload.await_warmth(
+            request, fleet, {seat.host: seat.slots for seat in roster.seats if seat.host}
+        )
+    fail_on((host, error) for host, error in fleet.failures if host in roster.facts)
+    return make_plan(request, roster.seats, meeting, supervisor.run_id, len(supervisor.attempts))
 
 
 async def _meet(request: JobRequest, fleet: Fleet, facts: Mapping[Host, Facts]) -> Meeting:

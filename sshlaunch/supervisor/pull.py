@@ -66,6 +66,7 @@ class _Pull:
         self._path = path
         self._meter = meter
         self._root = ""
+        self._others: list[str] = []
         self._fell_back = False
         self._unreadable: list[str] = []
         name = os.path.basename(os.path.normpath(path))
@@ -92,6 +93,8 @@ class _Pull:
     def remarks(self) -> Iterator[tuple[str, str]]:
         if self._root:
             yield "info" if self._fell_back else "verbose", f"found {self._root}"
+        for other in self._others:
+            yield "warning", f"took {self._root}, but there is also {other}. For that, add --sync"
         if self.inbox.left_out:
             yield (
                 "warning",
@@ -122,6 +125,7 @@ class _Pull:
             shown = " or ".join(dict.fromkeys(map(os.path.normpath, places)))
             raise _Missing(f"there is no {shown}. Check the path, or name the job's --workdir")
         self._root = str(found["root"])
+        self._others = [] if request.spec.sync else [str(other) for other in found.get("others", ())]
         self._fell_back = not request.spec.sync and bool(found["choice"])
         self._unreadable = [str(path) for path in found["unreadable"]]
         self._meter.total += int(found["size"])

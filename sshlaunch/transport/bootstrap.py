@@ -136,8 +136,6 @@ def _explain(startup: Startup, ended: bool, said: str, timeout: float) -> str:
 def _shell_line(startup: Startup) -> str:
     steps = [
         "sshlaunch_nl=$(printf '\\nx'); sshlaunch_nl=${sshlaunch_nl%x}",
-        # The agent looks for a relative folder from where the login began, so it has to go back there.
-        *([] if startup.folder.startswith(("/", "~")) else ['export SSHLAUNCH_START="$PWD"']),
         f"cd -- {_path(startup.folder)} 2>/dev/null",
         *(_setup_steps(startup.setup) if startup.setup else []),
         f"set -- {_path(startup.python)}",

@@ -19,9 +19,6 @@ if sys.version_info < (3, 8):
     sys.exit("%s is Python %d.%d, and 3.8 or later is needed" % ((sys.executable,) + sys.version_info[:2]))
 sys.path[:] = [entry for entry in sys.path if entry]
 import importlib.machinery, marshal, os, zlib
-start = os.environ.pop("SSHLAUNCH_START", "")
-if os.path.isdir(start):
-    os.chdir(start)
 data = b""
 while len(data) < SIZE:
     data += os.read(0, SIZE - len(data)) or sys.exit()

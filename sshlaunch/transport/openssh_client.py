@@ -47,7 +47,9 @@ def needed_for(settings: Settings, known: KnownHosts) -> str | None:
         return "a key has a certificate"
     if any(" " in path and not os.path.exists(path) for path in settings.paths("userknownhostsfile")):
         return "only ssh can tell whether UserKnownHostsFile names one file or two"
-    if any(entry.marker == "@cert-authority" for entry in known.entries(settings)):
+    # ssh also looks under the bare name, for a host on another port than 22.
+    entries = known.entries(settings) + known.entries(settings, settings.hostname.lower())
+    if any(entry.marker == "@cert-authority" for entry in entries):
         return "known_hosts names a certificate authority"
     return None
 

@@ -54,9 +54,13 @@ class Prompter:
             with self._asking(), open("/dev/tty", "w") as terminal:
                 print(printable(text), file=terminal)
 
+    def mute(self) -> None:
+        """Ask nothing more. Answers that were given still serve."""
+        self._closed = True
+
     def close(self) -> None:
         """Give up an open question, and wait until the terminal is as it was."""
-        self._closed = True
+        self.mute()
         with self._lock:
             self._secrets.clear()
 

@@ -114,6 +114,19 @@ def test_a_dead_supervisor_shows_as_such_and_its_reused_pid_is_never_signalled(l
     assert innocent.returncode == 0
 
 
+def test_logs_tell_why_an_attempt_was_not_the_last(launch, script, ask):
+    launch.run(
+        *DIRECT,
+        "--max-restarts",
+        1,
+        script("import os, sys\nsys.exit('try ' + os.environ['TORCHELASTIC_RESTART_COUNT'])"),
+    )
+    text = ask("logs").err
+    order = ["] try 0", "failed with exit code 1", "restarting (1 of 1)", "] try 1", "attempt-1: rank 0"]
+    assert [text.index(part) for part in order] == sorted(text.index(part) for part in order)
+    assert ask("stop", "").returncode == 2
+
+
 def test_another_user_can_neither_read_nor_stop_a_run(launch, script, tmp_path):
     require_root()
     state = tmp_path / "state"

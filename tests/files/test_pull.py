@@ -110,6 +110,19 @@ def test_files_that_a_job_is_writing_are_never_torn(pull, remote, dest, tampered
     assert dest.read() == {"zeta/log": "line 1\n", "zeta/still": "1"}
 
 
+def test_a_checkpoint_that_is_being_saved_anew_does_not_replace_a_whole_one(pull, remote, dest, tampered):
+    dest.write({"zeta/m.pt": "the whole old one"})
+    remote.write({"m.pt": "new"})
+    busy = """
+        def read(pieces, plain=read):
+            with open("m.pt", "a") as file:
+                file.write(" and more")
+            return plain(pieces)
+    """
+    assert pull(".", *tampered("pull", busy)).wait().returncode == 1
+    assert dest.read() == {"zeta/m.pt": "the whole old one"}
+
+
 def test_links_that_lead_outside_are_left_out(pull, remote, dest):
     remote.write({"out/a": "1"})
     links = {"self": ".", "up": "..", "far": "../..", "absolute": "/nowhere", "climb": "up/.."}

@@ -4,7 +4,6 @@ import os
 import re
 import shutil
 
-import pytest
 from support.scripts import DIRECT, lines_of
 
 WHERE = "import os; print(os.path.abspath(__file__))\n"

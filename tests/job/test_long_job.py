@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 from support import wait_for
-from support.scripts import running
+from support.scripts import reset_connection, running
 
 EXAMPLE = Path(__file__).parents[2] / "examples/train.py"
 # Runs the example as it is, but holds rank 0 at the end of an epoch for as long as the test wants.
@@ -33,15 +33,25 @@ def test_a_killed_rank_a_reset_and_a_cut_master_cable_change_no_weight(network, 
     train = ["--epochs", 8, "--resume", "--checkpoint-dir"]
     assert launch.run("--num-nodes", 2, EXAMPLE, *train, "calm", on=network).returncode == 0
 
-    def reset():
-        for process in worker.processes():
-            if process.name().startswith("sshd"):
-                process.kill()
-
-    faults = {2: lambda: running(worker, "holder.py")[0].kill(), 4: reset, 6: master.drop_packets}
+    faults = {
+        2: lambda: running(worker, "holder.py")[0].kill(),
+        4: lambda: reset_connection(worker),
+        6: master.drop_packets,
+    }
     for epoch in faults:
         (tmp_path / f"hold-{epoch}").touch()
-    options = ["--num-nodes", 2, "--max-restarts", 3, "--lost-timeout", 5, "--grace", 2, "--connect-timeout", 5]
+    options = [
+        "--num-nodes",
+        2,
+        "--max-restarts",
+        3,
+        "--lost-timeout",
+        5,
+        "--grace",
+        2,
+        "--connect-timeout",
+        5,
+    ]
     run = launch(*options, script(HOLDER, "holder.py"), *train, "stormy", on=network)
     for attempt, (epoch, fault) in enumerate(faults.items(), 1):
         run.wait_for(re.compile(rf"epoch +{epoch}/"))

@@ -6,7 +6,7 @@ import signal
 from datetime import datetime
 
 import pytest
-from support.scripts import DIRECT, lines_of, running
+from support.scripts import DIRECT, lines_of, reset_connection, running
 
 # Its arguments name the rank that fails in each attempt. Rank 0 holds a lock that no other attempt may share.
 FLAKY = """
@@ -102,9 +102,7 @@ def test_a_host_whose_connection_broke_is_dialled_again_and_confirms_its_clean_u
     script("a slots=1\nb slots=1 env.STUBBORN=1\nspare slots=1", "hostfile")
     run = launch(*DIRECT, "-H", "hostfile", *options, script(FLAKY), "none", on=hosts)
     run.wait_for("up 0", 2)
-    for process in hosts["b"].processes():
-        if process.name().startswith("sshd"):
-            process.kill()
+    reset_connection(hosts["b"])
     # Far sooner than the 300 s that it would take to wait the host out.
     assert run.wait(60).returncode == 0 and seats(run) == [[("a", 1), ("b", 1)]] * 2
 
@@ -147,3 +145,57 @@ def test_restarts_on_private_disks_are_warned_of_before_the_start(network, launc
     run = launch.run(*DIRECT, "--max-restarts", 1, "--workdir", tmp_path / "work", script("pass"), on=network)
     assert run.returncode == 0 and not list((tmp_path / "work").iterdir())
     assert run.err.index(f"warning: a does not share {tmp_path}/work with b") < run.err.index("starting")
+
+
+def test_a_frozen_agent_and_its_ranks_are_ended_before_the_restart(make_cluster, launch, script):
+    hosts = make_cluster(1)
+    run = launch(
+        *DIRECT, "--max-restarts", 1, "--lost-timeout", 2, "--grace", 1, script(FLAKY), "none", on=hosts
+    )
+    run.wait_for("up 0")
+    for process in running(hosts, "sys.stdin.buffer"):
+        process.suspend()
+    assert run.wait().returncode == 0 and running(hosts) == []
+
+
+def test_faults_during_a_recovery_and_a_spare_behind_a_firewall_do_not_end_it(network, launch, script):
+    a, b, walled, _ = (network.add_host(name) for name in ("a", "b", "walled", "sound"))
+    walled.firewall()
+    times = ["--lost-timeout", 2, "--grace", 0, "--connect-timeout", 1]
+    run = launch(*DIRECT, "--num-nodes", 2, "--max-restarts", 1, *times, script(FLAKY), "none", on=network)
+    run.wait_for("up 0", 2)
+    a.drop_packets()
+    run.wait_for("may still be running")
+    reset_connection(b)
+    assert run.wait().returncode == 0 and seats(run)[1] == [("sound", 1), ("b", 1)]
+    assert "walled is unfit (cannot reach port" in run.err
+    a.stop()
+
+
+def test_a_host_that_refuses_logins_while_it_boots_keeps_its_place(make_cluster, launch, script):
+    hosts = make_cluster(1)
+    keys = hosts["node1"].authorized_keys.read_text()
+    run = launch(
+        *DIRECT, "--max-restarts", 1, "--lost-timeout", 2, "--grace", 0, script(FLAKY), "none", on=hosts
+    )
+    run.wait_for("up 0")
+    hosts["node1"].authorized_keys.write_text("")
+    reset_connection(hosts["node1"])
+    run.wait_for("may still be running")
+    hosts["node1"].authorized_keys.write_text(keys)
+    assert run.wait().returncode == 0 and hosts["node1"].log.read_text().count("Accepted publickey") == 2
+
+
+def test_a_host_rejoins_a_shared_copy_from_which_the_job_has_deleted_a_file(
+    make_cluster, launch, script, tmp_path
+):
+    hosts, project, copy = make_cluster(2), tmp_path / "project", tmp_path / "copy"
+    script(FLAKY, "project/train.py")
+    script("", "project/once.txt")
+    run = launch(
+        *DIRECT, "--max-restarts", 1, "--sync", "--workdir", copy, "train.py", "none", on=hosts, cwd=project
+    )
+    run.wait_for("up 0", 2)
+    (copy / "once.txt").unlink()
+    reset_connection(hosts["node2"])
+    assert run.wait().returncode == 0 and not (copy / "overlap").exists()

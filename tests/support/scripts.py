@@ -55,3 +55,11 @@ def running(hosts, text=""):
             if not process.name().startswith("sshd") and text in " ".join(process.cmdline()):
                 found.append(process)
     return found
+
+
+def reset_connection(host):
+    """Kill the SSH server's processes for the connections to a host."""
+    for process in host.processes():
+        with contextlib.suppress(psutil.NoSuchProcess):
+            if process.name().startswith("sshd"):
+                process.kill()

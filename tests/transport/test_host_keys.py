@@ -113,7 +113,8 @@ def test_a_host_certificate_authority(make_site, tmp_path):
     keygen("-s", authority, "-h", "-I", "test", "-n", "127.0.0.1", host_key)
     site.group.add_host("box", sshd_options=[f"HostKey {host_key}", f"HostCertificate {host_key}-cert.pub"])
     knowing(site, "signed", f"@cert-authority * {public_key(authority)}\n")
-    assert clients(site.succeeds("-v")) == {"signed": "the system's ssh"}
+    knowing(site, "portless", f"@cert-authority 127.0.0.* {public_key(authority)}\n")
+    assert clients(site.succeeds("-v")) == dict.fromkeys(["signed", "portless"], "the system's ssh")
     knowing(site, "forged", "@cert-authority * OTHER\n")
     assert set(site.fails()) == {"forged"}
 

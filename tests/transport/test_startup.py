@@ -1,7 +1,6 @@
 """From the login shell to Python: rc files, --setup, --wrap and --python."""
 
 import os
-import pwd
 import signal
 import subprocess
 import sys
@@ -184,6 +183,4 @@ def test_a_relative_folder_starts_at_home_and_an_interpreter_in_it(site):
     work = site.group["box"].home / "work"
     write(work / "bin/python", f'#!/bin/sh\nexec {sys.executable} "$@"\n', 0o755)
     site.script.write_text("import os; print('ran on', os.getcwd())")
-    # The account's real home is where sshd starts, so the path leads from there.
-    relative = os.path.relpath(work, pwd.getpwuid(os.getuid()).pw_dir)
-    assert f"ran on {work}\n" in site.succeeds("--workdir", relative, "--python", "bin/python").out
+    assert f"ran on {work}\n" in site.succeeds("--workdir", "work", "--python", "bin/python").out
