@@ -10,6 +10,7 @@ from typing import Any
 
 from ..errors import InputError
 from ..textfile import MIB, read_text
+from .pool import MAX_SLOTS, check_name
 from .ranges import expand
 from .schedulers import in_slurm_step
 
@@ -21,6 +22,7 @@ _EFA = _EFA_RDMA | {
     "ml.g5.48xlarge",
     "ml.p3dn.24xlarge",
     "ml.p5.48xlarge",
+    "ml.p5e.48xlarge",
 }
 
 
@@ -37,6 +39,17 @@ class Platform:
     env: Mapping[str, str] = field(default_factory=dict)
     # A command that goes before torchrun's.
     wrapper: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        try:
+            for host in self.hosts:
+                check_name(host)
+            if self.port is not None and not 0 < self.port < 65536:
+                raise InputError(f"{self.port} is no port: use one from 1 to 65535")
+            if (self.slots or 0) > MAX_SLOTS:
+                raise InputError(f"{self.slots} devices are more than the limit of {MAX_SLOTS} on a host")
+        except InputError as error:
+            raise InputError(f"{self.name}: {error}") from None
 
 
 def find_platform(environ: Mapping[str, str]) -> Platform | None:
@@ -81,14 +94,13 @@ def _tf_config(environ: Mapping[str, str]) -> Platform | None:
         task = (config["task"]["type"], int(config["task"].get("index", 0)))
         node_rank = [(role, index) for role, index, _ in roles].index(task)
         places = [address.rpartition(":") for _, _, address in roles]
-        return Platform(
-            "TF_CONFIG", tuple(place[0].strip("[]") for place in places), node_rank, int(places[0][2])
-        )
-    except (AttributeError, KeyError, TypeError, ValueError):
+        port = int(places[0][2])
+    except (AttributeError, KeyError, OverflowError, TypeError, ValueError):
         raise InputError(
             'TF_CONFIG: expected a "cluster" with a chief and workers as HOST:PORT, and a "task" that is one of '
             "them. Other tasks, such as evaluators, should not launch the job"
         ) from None
+    return Platform("TF_CONFIG", tuple(host.strip("[]") for host, _, _ in places), node_rank, port)
 
 
 def _srun(environ: Mapping[str, str]) -> Platform | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -57,8 +58,9 @@ def _pbs(environ: Mapping[str, str]) -> list[Host]:
         return []
     names = _words(environ["PBS_NODEFILE"])
     granted: dict[str, list[str]] = {}
-    # Torque lists each granted GPU as HOST-gpuN.
-    for entry in _words(environ["PBS_GPUFILE"]) if environ.get("PBS_GPUFILE") else ():
+    # Torque lists each granted GPU as HOST-gpuN. A job without GPUs may have the variable, but no file.
+    gpu_file = environ.get("PBS_GPUFILE", "")
+    for entry in _words(gpu_file) if os.path.exists(gpu_file) else ():
         name, _, device = entry.rpartition("-gpu")
         granted.setdefault(name.partition(".")[0], []).append(device)
     if not granted:

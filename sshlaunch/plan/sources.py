@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import shutil
 import socket
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -25,6 +26,8 @@ class Layout:
     slots: tuple[int | None, ...]
     node_rank: int
     master: str
+    # Another node's name, if one is known. The way to it shows the master which network the job is on.
+    peer: str | None
     port: int
     env: Mapping[str, str]
     wrapper: tuple[str, ...]
@@ -41,6 +44,11 @@ class Source:
     # For the user, where the hosts were not theirs to name.
     note: str | None = None
 
+    @property
+    def managed(self) -> bool:
+        """Whether a scheduler or platform owns the agents. It signals them to end the job, never one host."""
+        return self.route == "srun" or self.layout is not None
+
 
 def find_source(spec: ClusterSpec, environ: Mapping[str, str]) -> Source:
     named = None
@@ -53,10 +61,11 @@ def find_source(spec: ClusterSpec, environ: Mapping[str, str]) -> Source:
     if isinstance(spec, JobOptions) and (platform is not None or spec.node_rank is not None):
         return _own_node(spec, pool, platform)
     route = "local" if pool is None else "ssh"
-    if spec.transport == "srun" or (
-        spec.transport == "auto" and allocation and allocation.scheduler == "Slurm"
-    ):
-        if "SLURM_JOB_ID" not in environ or pool is None:
+    in_slurm_job = bool(environ.get("SLURM_JOB_ID")) and pool is not None
+    # A container inside a Slurm job has the variables, but seldom the programs.
+    granted = allocation is not None and allocation.scheduler == "Slurm" and shutil.which("srun") is not None
+    if spec.transport == "srun" or (spec.transport == "auto" and granted and in_slurm_job):
+        if not in_slurm_job:
             raise InputError(
                 "--transport srun works inside a Slurm allocation. Run it under sbatch or salloc"
             )
@@ -90,20 +99,25 @@ def _own_node(spec: JobOptions, pool: ResourcePool | None, platform: Platform | 
     assert node_rank is not None
     if pool is not None:
         pool = _select(spec, pool, spec.num_nodes)
-        everyone, master = list(pool.hosts), pool.hosts[0].addr or pool.hosts[0].name
+        everyone, names = list(pool.hosts), tuple(host.addr or host.name for host in pool.hosts)
     else:
         names = platform.hosts if platform else ()
         count = spec.num_nodes or len(names) or 1
+        if platform and spec.node_rank is None and count != len(names):
+            raise InputError(
+                f"{platform.name} runs this command on {len(names)} nodes, but --num-nodes is {count}. "
+                "Drop the option, or place each copy yourself with --node-rank"
+            )
         slots = spec.nproc_per_node or (platform.slots if platform else None)
         own = names[node_rank] if node_rank < len(names) else socket.gethostname()
         [host] = _select(spec, ResourcePool([Host("localhost", "localhost", slots)]), None).hosts
         everyone = [dataclasses.replace(host, label=own)] * count
-        master = names[0] if names else "127.0.0.1" if count == 1 else ""
+    master = spec.master_addr or (names[0] if names else "127.0.0.1" if len(everyone) == 1 else None)
     if node_rank >= len(everyone):
         raise InputError(
             f"--node-rank {node_rank} is past the job's last node, {len(everyone) - 1}. Check --num-nodes or the hosts"
         )
-    if not (spec.master_addr or master):
+    if master is None:
         raise InputError(
             "--node-rank needs to know where node 0 is. Add --master-addr, or the job's hostfile"
         )
@@ -115,7 +129,8 @@ def _own_node(spec: JobOptions, pool: ResourcePool | None, platform: Platform | 
     layout = Layout(
         slots=tuple(host.slots for host in everyone),
         node_rank=node_rank,
-        master=spec.master_addr or master,
+        master=master.strip("[]"),
+        peer=names[1] if len(names) > 1 else None,
         port=spec.master_port or (platform and platform.port) or _FIXED_PORT,
         env=platform.env if platform else {},
         wrapper=platform.wrapper if platform else (),
