@@ -4,6 +4,8 @@ PYTEST_ARGS ?= -n 3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 INTEGRATION_INSTALLED := .venv/.installed-integration
+# Apart, and without its dependencies: they are large, and the tests only compare arguments with it.
+SAGEMAKER := .venv/sagemaker
 
 .PHONY: demo test integration lint
 .DELETE_ON_ERROR:
@@ -17,6 +19,10 @@ test: $(INSTALLED)
 integration: $(INTEGRATION_INSTALLED)
 	$(BIN)/python -m pytest -m integration $(PYTEST_ARGS)
 
+.PHONY: bench
+bench: $(INTEGRATION_INSTALLED)
+	@$(BIN)/python -m benchmarks $(BENCH_ARGS)
+
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -29,6 +35,7 @@ $(INSTALLED): setup.cfg constraints.txt | $(BIN)/pip
 
 $(INTEGRATION_INSTALLED): $(INSTALLED)
 	$(BIN)/python -m pip install -c constraints.txt -e '.[integration]'
+	$(BIN)/python -m pip install -c constraints.txt --no-deps --upgrade --target $(SAGEMAKER) sagemaker-training
 	@touch $@
 
 # Debian and Ubuntu ship Python without ensurepip. There the system's pip, if any, supplies the venv's.
