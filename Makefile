@@ -6,8 +6,10 @@ INSTALLED := .venv/.installed
 INTEGRATION_INSTALLED := .venv/.installed-integration
 # Apart, and without its dependencies: they are large, and the tests only compare arguments with it.
 SAGEMAKER := .venv/sagemaker
+# As a plain path: the default import hook would double the start-up of every Python in the venv.
+EDITABLE := --config-settings editable_mode=compat -e
 
-.PHONY: demo test integration lint
+.PHONY: demo test integration lint bench
 .DELETE_ON_ERROR:
 
 demo: $(INSTALLED)
@@ -19,7 +21,6 @@ test: $(INSTALLED)
 integration: $(INTEGRATION_INSTALLED)
 	$(BIN)/python -m pytest -m integration $(PYTEST_ARGS)
 
-.PHONY: bench
 bench: $(INTEGRATION_INSTALLED)
 	@$(BIN)/python -m benchmarks $(BENCH_ARGS)
 
@@ -30,11 +31,11 @@ lint: $(INSTALLED)
 	$(BIN)/lint-imports
 
 $(INSTALLED): setup.cfg constraints.txt | $(BIN)/pip
-	$(BIN)/python -m pip install -c constraints.txt -e '.[dev]'
+	$(BIN)/python -m pip install -c constraints.txt $(EDITABLE) '.[dev]'
 	@touch $@
 
 $(INTEGRATION_INSTALLED): $(INSTALLED)
-	$(BIN)/python -m pip install -c constraints.txt -e '.[integration]'
+	$(BIN)/python -m pip install -c constraints.txt $(EDITABLE) '.[integration]'
 	$(BIN)/python -m pip install -c constraints.txt --no-deps --upgrade --target $(SAGEMAKER) sagemaker-training
 	@touch $@
 

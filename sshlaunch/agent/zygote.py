@@ -6,10 +6,12 @@ It talks to the agent over the socket that is its standard input, a line of JSON
 from __future__ import annotations
 
 import array
+import atexit
 import contextlib
 import gc
 import importlib
 import importlib.machinery
+import io
 import json
 import os
 import runpy
@@ -26,6 +28,8 @@ _READ_THE_RANK = ("lightning", "pytorch_lightning", "lightning_fabric")
 
 
 def warm_up(modules: list[str]) -> dict[str, Any]:
+    # Imports make next to no garbage, and looking for it is a quarter of their time.
+    gc.disable()
     for name in modules:
         try:
             importlib.import_module(name)
@@ -56,6 +60,7 @@ def warm_up(modules: list[str]) -> dict[str, Any]:
         )
     # So that the collector of each rank leaves these pages shared, and has little to do at exit.
     gc.freeze()
+    gc.enable()
     return {"warnings": warnings}
 
 
@@ -138,6 +143,37 @@ def become_fresh(env: dict[str, str], first_env: dict[str, str]) -> None:
     hook["install"](HERE)
 
 
+def leave_quickly(ending: dict[str, Any]) -> None:
+    """The last exit handler. It tears down what the script made, and not the preloaded modules.
+
+    Taking those apart would copy most of their pages first, which costs more than the rest of a short job.
+    """
+    if "status" not in ending:
+        return
+    vars(sys).update(last_value=None, last_traceback=None, last_exc=None)
+    for name in [name for name in sys.modules if name not in ending["preloaded"] or name == "__main__"]:
+        del sys.modules[name]
+    # Before, as the collector may close a file ahead of its buffer; after, for what finalisers write.
+    flush_files()
+    gc.collect()
+    flush_files()
+    with contextlib.suppress(Exception):
+        importlib.import_module("ctypes").CDLL(None).fflush(None)
+    os._exit(ending["status"])
+
+
+def flush_files() -> None:
+    for found in [*gc.get_objects(), sys.stdout, sys.stderr]:
+        if issubclass(type(found), io.IOBase):
+            with contextlib.suppress(Exception):
+                found.flush()
+
+
+def status_of(error: BaseException) -> int:
+    code = error.code if isinstance(error, SystemExit) else 1
+    return code & 0xFF if isinstance(code, int) else int(code is not None)
+
+
 def first_folder(words: list[str]) -> str:
     """`sys.path[0]` for these words of a command line, which follow `python -u`."""
     if words[0] == "-m":
@@ -176,14 +212,21 @@ if __name__ == "__main__":
     _agent = socket.socket(fileno=os.dup(0))
     with open(os.devnull) as _null:
         os.dup2(_null.fileno(), 0)
+    _ending: dict[str, Any] = {}
+    atexit.register(leave_quickly, _ending)
     _wanted = receive(_agent)[0]
     sys.path[0] = first_folder(sys.argv[1:])
     _agent.sendall(json.dumps(warm_up(_wanted["modules"])).encode() + b"\n")
     _order = serve(_agent)
     become_fresh(_order["env"], _first_env)
     try:
+        _ending["preloaded"] = set(sys.modules)
         exec(*prepare_main(_order["command"]))
+        _ending["status"] = 0
     except BaseException as _error:
+        # After Ctrl-C, Python has its own way to die.
+        if not isinstance(_error, KeyboardInterrupt):
+            _ending["status"] = status_of(_error)
         # The traceback is the script's own. From Python 3.11, a bare raise does not add this frame again.
         while _error.__traceback__ and _error.__traceback__.tb_frame.f_globals is globals():
             _error.__traceback__ = _error.__traceback__.tb_next

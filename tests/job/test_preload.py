@@ -56,6 +56,26 @@ def test_it_ends_as_a_fresh_one_does(launch, script, ending):
     assert sys.version_info < (3, 11) or "zygote" not in forked.err
 
 
+@pytest.mark.parametrize("ending", ["pass", "1 / 0"])
+def test_what_the_script_left_open_is_finished(launch, script, tmp_path, ending):
+    path = script(f"""
+        import ctypes, json
+        class Last:
+            def __del__(self):
+                print("finalised")
+        def uses_globals():
+            return last
+        last, plain = Last(), open("plain", "w")
+        json.kept_by_a_preloaded_module = open("kept", "w")
+        for file in (plain, json.kept_by_a_preloaded_module):
+            file.write("data")
+        ctypes.CDLL(None).puts(b"from C")
+        {ending}
+    """)
+    assert sorted(lines_of(launch.run(*WARM, path), 0)) == ["finalised", "from C"]
+    assert (tmp_path / "kept").read_text() == (tmp_path / "plain").read_text() == "data"
+
+
 def test_torch_ranks_have_their_own_seeds_and_threads_and_can_train(cluster, launch, script):
     path = script("""
         import sys
