@@ -1,5 +1,5 @@
 PYTHON ?= python3
-PYTEST_ARGS ?= -n 3
+PYTEST_ARGS ?= -n 4 --dist worksteal
 
 BIN := .venv/bin
 INSTALLED := .venv/.installed

@@ -115,7 +115,7 @@ def start(spec: JobSpec) -> Job:
 def launch_fn(spec: FunctionSpec) -> list[Any]:
     """Call `fn(*args, **kwargs)` on every rank, and return the values in rank order.
 
-    A rank's exception is the cause of the JobFailed that this raises. The keywords are `launch_dist`'s.
+    A rank's exception is the cause of the JobFailed that this raises. The keywords are the job's options.
     """
     _refuse_nesting(spec.allow_nested)
     run, call = launch.start_function(spec)

@@ -143,7 +143,7 @@ def word(value: object) -> str:
     if isinstance(value, int | float):
         value = str(value)
     if not isinstance(value, str):
-        raise ValueError("a string")
+        raise ValueError(f"strings, numbers or paths, not {type(value).__name__}")
     try:
         encoded = os.fsencode(value)
     except UnicodeError:

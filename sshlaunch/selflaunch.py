@@ -42,14 +42,14 @@ def maybe_run_training(
             f"is_chief is set, but {platform.name} makes this node {platform.node_rank}, and the chief is node 0. "
             "Set it only on the chief, or leave it out"
         )
-    if (num_nodes or 1) > 1 and not (hostfile or platform or find_allocation(os.environ)):
+    if str(num_nodes or 1) != "1" and not (hostfile or platform or find_allocation(os.environ)):
         raise InputError(
             f"num_nodes is {num_nodes}, but nothing names other hosts. Set SSHLAUNCH_HOSTFILE, or TF_CONFIG on each"
         )
     name = os.fspath(module_name)
     launch_dist(
         name,
-        [f"--{key}={value}" for key, value in training_kwargs.items()],
+        [f"--{key}={value}" for key, value in training_kwargs.items() if value is not None],
         module=not (name.endswith(".py") or os.sep in name or os.path.isfile(name)),
         hostfile=hostfile,
         num_nodes=num_nodes,

@@ -144,7 +144,7 @@ def test_bad_arguments_fail_before_anything_starts(hosts, script):
         launch_dist(path, epochs=3)
     for bad, message in [
         ({"args": "--epochs 3"}, "a list of words"),
-        ({"args": [None]}, "a string"),
+        ({"args": [None]}, "not NoneType"),
         ({"args": ["a\0b"]}, "NUL"),
         ({"grace": -1}, "--grace"),
         ({"hostfile": "missing"}, "missing"),

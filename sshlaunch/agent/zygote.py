@@ -17,6 +17,7 @@ import os
 import runpy
 import socket
 import sys
+import threading
 import time
 import traceback
 import types
@@ -24,6 +25,9 @@ from typing import Any
 
 # What DDP and the optimisers import on first use, which takes longer than torch itself.
 _WITH_TORCH = ("torch.distributed", "torch.nn.parallel", "torch.optim", "torch._dynamo")
+_CODE = (types.ModuleType, types.FunctionType, type)
+_STANDARD_LIBRARY = os.path.dirname(os.__file__)
+_preloaded_files: list[Any] = []
 _READ_THE_RANK = ("lightning", "pytorch_lightning", "lightning_fabric")
 
 
@@ -34,9 +38,9 @@ def warm_up(modules: list[str]) -> dict[str, Any]:
         try:
             importlib.import_module(name)
         except BaseException as error:
-            return {
-                "error": f"--preload {name}: {traceback.format_exception_only(type(error), error)[-1].strip()}"
-            }
+            place = traceback.extract_tb(error.__traceback__)[-1]
+            where = "" if place.filename.startswith("<") else f" ({place.filename}:{place.lineno})"
+            return {"error": f"--preload {name}: {type(error).__name__}: {error}{where}"}
         torch: Any = sys.modules.get("torch")
         if torch is not None and torch.cuda.is_initialized():
             return {
@@ -52,6 +56,9 @@ def warm_up(modules: list[str]) -> dict[str, Any]:
         for name in _READ_THE_RANK
         if name in sys.modules
     ][:1]
+    # Or every rank would write what is in their buffers.
+    _preloaded_files.extend(open_files())
+    flush(_preloaded_files)
     # Libraries that are safe to fork end their threads at a fork.
     os.waitpid(os.fork() or os._exit(0), 0)
     if os.path.isdir("/proc/self/task") and len(os.listdir("/proc/self/task")) > 1:
@@ -144,29 +151,45 @@ def become_fresh(env: dict[str, str], first_env: dict[str, str]) -> None:
 
 
 def leave_quickly(ending: dict[str, Any]) -> None:
-    """The last exit handler. It tears down what the script made, and not the preloaded modules.
+    """The last exit handler. It finalises what the user's modules hold, and leaves the libraries standing.
 
     Taking those apart would copy most of their pages first, which costs more than the rest of a short job.
     """
     if "status" not in ending:
         return
     vars(sys).update(last_value=None, last_traceback=None, last_exc=None)
-    for name in [name for name in sys.modules if name not in ending["preloaded"] or name == "__main__"]:
-        del sys.modules[name]
+    # Daemon threads, which Python would have frozen by now, may miss what goes here.
+    threading.excepthook = lambda _: None
     # Before, as the collector may close a file ahead of its buffer; after, for what finalisers write.
-    flush_files()
+    flush(open_files() + _preloaded_files)
+    for module in [sys.modules["__main__"], *reversed(list(sys.modules.values()))]:
+        names = vars(module) if type(module) is types.ModuleType else {}
+        if is_users(names.get("__file__")):
+            # The latest first, and only data, so that a finaliser still finds what it was written with.
+            for name in reversed(list(names)):
+                if not name.startswith("__") and not issubclass(type(names.get(name)), _CODE):
+                    names.pop(name, None)
     gc.collect()
-    flush_files()
+    flush([*open_files(), *_preloaded_files, sys.stdout, sys.stderr])
     with contextlib.suppress(Exception):
         importlib.import_module("ctypes").CDLL(None).fflush(None)
     os._exit(ending["status"])
 
 
-def flush_files() -> None:
-    for found in [*gc.get_objects(), sys.stdout, sys.stderr]:
-        if issubclass(type(found), io.IOBase):
-            with contextlib.suppress(Exception):
-                found.flush()
+def is_users(path: object) -> bool:
+    return isinstance(path, str) and not path.startswith(_STANDARD_LIBRARY) and "-packages" not in path
+
+
+def open_files() -> list[Any]:
+    """Of those made since the freeze."""
+    kinds = {kind for kind in set(map(type, gc.get_objects())) if issubclass(kind, io.IOBase)}
+    return [found for found in gc.get_objects() if type(found) in kinds]
+
+
+def flush(files: list[Any]) -> None:
+    for file in files:
+        with contextlib.suppress(Exception):
+            file.flush()
 
 
 def status_of(error: BaseException) -> int:
@@ -182,6 +205,10 @@ def first_folder(words: list[str]) -> str:
     return os.path.dirname(os.path.realpath(script)) if is_source(script) else os.path.abspath(script)
 
 
+def arguments(words: list[str]) -> list[str]:
+    return ["-m", *words[2:]] if words[0] == "-m" else words[words[0] == "--" :]
+
+
 def is_source(script: str) -> bool:
     return not (os.path.isdir(script) or script.endswith((".zip", ".pyz")))
 
@@ -193,7 +220,7 @@ def prepare_main(command: list[str]) -> tuple[types.CodeType, dict[str, Any]]:
     vars(main).update(__builtins__=__builtins__, __annotations__={})
     vars(sys).update(orig_argv=command)
     sys.path[0] = first_folder(words)
-    sys.argv[:] = ["-m", *words[2:]] if words[0] == "-m" else words[words[0] == "--" :]
+    sys.argv[:] = arguments(words)
     if words[0] == "-m" or not is_source(sys.argv[0]):
         call = (words[1], True) if words[0] == "-m" else ("__main__", False)
         return compile(f"runpy._run_module_as_main{call!a}", "<frozen runpy>", "exec"), {"runpy": runpy}
@@ -216,11 +243,13 @@ if __name__ == "__main__":
     atexit.register(leave_quickly, _ending)
     _wanted = receive(_agent)[0]
     sys.path[0] = first_folder(sys.argv[1:])
+    # A script of our own lies in the agent's folder, and the user's modules do not.
+    sys.path[0] = os.getcwd() if sys.path[0] == os.path.realpath(HERE) else sys.path[0]
+    sys.argv[:] = arguments(sys.argv[1:])
     _agent.sendall(json.dumps(warm_up(_wanted["modules"])).encode() + b"\n")
     _order = serve(_agent)
     become_fresh(_order["env"], _first_env)
     try:
-        _ending["preloaded"] = set(sys.modules)
         exec(*prepare_main(_order["command"]))
         _ending["status"] = 0
     except BaseException as _error:

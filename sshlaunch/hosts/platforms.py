@@ -104,8 +104,7 @@ def _tf_config(environ: Mapping[str, str]) -> Platform | None:
 
 
 def _srun(environ: Mapping[str, str]) -> Platform | None:
-    # `srun --pty bash` is a step too, but only one copy of what is typed there runs.
-    if not in_slurm_step(environ) or "SLURM_PTY_PORT" in environ:
+    if not in_slurm_step(environ):
         return None
     hosts = tuple(expand(environ.get("SLURM_STEP_NODELIST") or "localhost"))
     tasks = _number(environ, "SLURM_STEP_NUM_TASKS")

@@ -36,9 +36,16 @@ def find_allocation(environ: Mapping[str, str]) -> Allocation | None:
 
 
 def in_slurm_step(environ: Mapping[str, str]) -> bool:
-    """Whether srun started this process. A batch script has SLURM_PROCID and SLURM_NTASKS too."""
+    """Whether srun started this process as one of its tasks.
+
+    A batch script has SLURM_PROCID and SLURM_NTASKS too. `srun --pty bash` is a step, but only one copy of what
+    is typed there runs.
+    """
     step = environ.get("SLURM_STEP_ID", "")
-    return bool(environ.get("SLURM_STEP_NUM_TASKS")) and step.isdecimal() and int(step) < _FIRST_SPECIAL_STEP
+    is_step = (
+        bool(environ.get("SLURM_STEP_NUM_TASKS")) and step.isdecimal() and int(step) < _FIRST_SPECIAL_STEP
+    )
+    return is_step and "SLURM_PTY_PORT" not in environ
 
 
 def _slurm(environ: Mapping[str, str]) -> list[Host]:
@@ -63,10 +70,12 @@ def _pbs(environ: Mapping[str, str]) -> list[Host]:
     for entry in _words(gpu_file) if os.path.exists(gpu_file) else ():
         name, _, device = entry.rpartition("-gpu")
         granted.setdefault(name.partition(".")[0], []).append(device)
-    if not granted:
-        return _hosts(names, _gpus_here(environ))
     devices = {name: granted.get(name.partition(".")[0]) for name in names}
-    return [Host(name, name, devices=tuple(own)) for name, own in devices.items() if own]
+    with_gpus = [Host(name, name, devices=tuple(own)) for name, own in devices.items() if own]
+    hosts = with_gpus if granted else _hosts(names, _gpus_here(environ))
+    if not hosts:
+        raise InputError("PBS_GPUFILE names none of the nodes" if granted else "PBS_NODEFILE is empty")
+    return hosts
 
 
 def _lsf(environ: Mapping[str, str]) -> list[Host]:

@@ -154,7 +154,7 @@ def _with_config_files(given: list[str]) -> Iterator[str]:
 def _without_flagai_defaults(spec: JobSpec) -> JobSpec:
     """FlagAI's trainers pass these two values when their user chose nothing, and other callers leave them out."""
     changes: dict[str, Any] = {}
-    if spec.hostfile == "hostfile" and spec.num_nodes == 1 and not os.path.exists("hostfile"):
+    if spec.hostfile == "hostfile" and (spec.num_nodes or 1) == 1 and not os.path.exists("hostfile"):
         changes["hostfile"] = None
     elif not (spec.hostfile or spec.hosts) and (spec.num_nodes or 1) > 1 and os.path.exists("hostfile"):
         changes["hostfile"] = "hostfile"

@@ -6,6 +6,7 @@ import os
 import pickle
 import sys
 import traceback
+import types
 from typing import Any
 
 HERE = os.path.dirname(os.path.abspath(__file__))
@@ -40,6 +41,17 @@ def leave(kind: str, data: bytes) -> None:
     os.replace(path + ".part", path)
 
 
+def adopt_main(function: object) -> None:
+    """Plain pickle, as in torch.save or a Pool, looks for the caller's classes and functions in `__main__`."""
+    names = getattr(function, "__globals__", {})
+    if names.get("__name__") == "__main__":
+        sys.modules["sshlaunch_rank"] = sys.modules["__main__"]
+        sys.modules["__main__"] = types.ModuleType("__main__")
+        vars(sys.modules["__main__"]).update(
+            {name: value for name, value in names.items() if name[:2] != "__"}
+        )
+
+
 def main() -> None:
     try:
         # The supervisor's own cloudpickle, whose helpers the call refers to.
@@ -50,6 +62,7 @@ def main() -> None:
             sys.path[:1] = [os.path.abspath(folder) for folder in folders]
             linecache.cache.update({name: (0, None, lines, name) for name, lines in sources.items()})
             function, args, kwargs = pickle.load(file)
+        adopt_main(function)
         leave("value", dumps(function(*args, **kwargs)))
     except BaseException as error:
         try:

@@ -38,6 +38,8 @@ class FunctionCall(Cargo):
 
         if not callable(function):
             raise InputError(f"launch_fn needs a function, not {function!r:.80}. launch_dist runs a script")
+        if not isinstance(args, list | tuple) or not isinstance(kwargs, Mapping):
+            raise InputError("launch_fn takes `args` as a list or a tuple, and `kwargs` as a mapping")
         try:
             call, sources = _pickled((function, tuple(args), dict(kwargs)))
         except Exception as error:
@@ -45,8 +47,7 @@ class FunctionCall(Cargo):
                 f"the function and its arguments cannot be sent to the ranks: {error}. Make such things inside it"
             ) from error
         # A function of an imported module goes by name, so ranks look for modules where this program does.
-        program = os.path.relpath(sys.path[0] or ".")
-        folders = dict.fromkeys([sys.path[0] if program.startswith("..") else program, "."])
+        folders = dict.fromkeys([*map(_from_here, [sys.path[0], *filter(_is_users, sys.path)]), "."])
         self._files = {
             "call": pickle.dumps((list(folders), sources)) + call,
             "cloudpickle.zip": _zipped(Path(cloudpickle.__file__).parent),
@@ -110,6 +111,18 @@ class FunctionCall(Cargo):
             error.__cause__ = remote
             return error
         return remote
+
+
+def _is_users(folder: str) -> bool:
+    """An installation's own folders, ours included, mean nothing to the hosts' interpreters."""
+    installed = folder.startswith(os.path.join(sys.base_prefix, "lib", "python")) or "-packages" in folder
+    return not installed and Path(folder) != Path(__file__).parents[2]
+
+
+def _from_here(folder: str) -> str:
+    """Inside the working folder, a relative path holds on hosts that keep that somewhere else."""
+    relative = os.path.relpath(folder or ".")
+    return folder if relative.startswith("..") else relative
 
 
 def _pickled(call: object) -> tuple[bytes, dict[str, list[str]]]:

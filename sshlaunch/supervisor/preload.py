@@ -25,7 +25,9 @@ async def await_warmth(request: JobRequest, fleet: Fleet, slots: Mapping[Host, i
     for link in links:
         _start(request, link, slots[link.host])
     warnings: dict[str, list[str]] = {}
-    for host, texts in (await fleet.all("preloading", links, lambda link: link.request("warmth"))).items():
+    for host, texts in (
+        await fleet.all("preloading", links, lambda link: link.request("warmth"), request.spec.hang_timeout)
+    ).items():
         for text in texts:
             warnings.setdefault(text, []).append(host.label)
     for text, labels in warnings.items():
@@ -35,12 +37,12 @@ async def await_warmth(request: JobRequest, fleet: Fleet, slots: Mapping[Host, i
 def _start(request: JobRequest, link: Link, slots: int) -> None:
     """An agent that has a warm process for this very order keeps it."""
     login = link.login
-    script, _ = script_and_arguments(request, login.scratch)
+    script, args = script_and_arguments(request, login.scratch)
     env = {
         **unless_set(automatic_for_ranks(slots), login),
         **chosen_environment(request.layers, link.host, login),
     }
-    command = rank_command(request.spec, login.python, script, [], "N", slots)
+    command = rank_command(request.spec, login.python, script, args, "0", slots)
     order = {
         "modules": request.preload,
         "folder": request.folder_on(link.host),

@@ -31,6 +31,8 @@ class FabricStream(Stream):
         self._socket = sock
         self._channel = channel
         channel.settimeout(1)
+        # paramiko's thread would wake ten times a second to see whether it has been closed. We wake it instead.
+        sock.settimeout(60)
 
     def read(self) -> bytes | None:
         try:

@@ -57,6 +57,7 @@ def test_lsf_has_three_ways_to_list_hosts(script):
     [
         ({"SLURM_JOB_NODELIST": "n[1-"}, "Slurm"),
         ({"PBS_NODEFILE": "/missing"}, "PBS"),
+        ({"PBS_NODEFILE": "/dev/null"}, "PBS"),
         ({"LSB_HOSTS": "-o"}, "LSF"),
     ],
 )

@@ -113,7 +113,9 @@ def test_ranks_start_with_default_signals_no_input_and_only_their_own_descriptor
     ignoring = ["sh", "-c", 'trap "" INT HUP QUIT USR1; exec "$@"', "sh"]
     command = "grep -E 'Sig(Ign|Blk)' /proc/self/status; cat; ls /proc/self/fd | wc -l"
     run = launch.run(*DIRECT, "--no-python", "sh", "-c", command, prefix=ignoring)
-    assert [line.split()[-1] for line in run.out.splitlines()] == ["0" * 16, "0" * 16, "4"]
+    blocked, ignored, descriptors = (line.split()[-1] for line in run.out.splitlines())
+    # 32 and 33 are glibc's own: its posix_spawn ignores them, and it lets no program change them.
+    assert (int(blocked, 16), int(ignored, 16) & ~(0b11 << 31), descriptors) == (0, 0, "4")
 
 
 def test_each_host_runs_torchrun_with_its_node_rank_and_no_secret_is_in_ps(cluster, launch, script):

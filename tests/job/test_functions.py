@@ -94,6 +94,27 @@ def test_a_ranks_exception_is_the_cause_with_its_traceback(program):
     assert program(code) == "2 BadBatch True 2 RemoteTraceback True"
 
 
+def test_ranks_find_modules_and_pickle_functions_as_the_program_does(program, script):
+    script("TEN = 10", "lib/far.py")
+    script("ONE = 1", "near.py")
+    code = """
+        from preamble import *
+        import multiprocessing, sys
+        sys.path.append("lib")
+        import far, near
+
+        def scaled(value):
+            return far.TEN * value + near.ONE
+
+        def work():
+            with multiprocessing.get_context("fork").Pool(1) as pool:
+                return pool.map(scaled, [1, 2])
+
+        print(launch_fn(work, preload="near", nproc_per_node=1, **HOSTS))
+    """
+    assert program(code) == "[[11, 21], [11, 21]]"
+
+
 def test_a_notebook_cell_works_and_restarts(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     cell = {"__name__": "__main__"}
@@ -112,6 +133,8 @@ def test_a_function_that_never_returns_a_value_is_a_failure():
 def test_what_cannot_be_sent_is_refused_at_once():
     with pytest.raises(SshlaunchError, match=r"cannot be sent to the ranks.*lock"):
         launch_fn(print, [threading.Lock()])
+    with pytest.raises(SshlaunchError, match="a list or a tuple"):
+        launch_fn(print, {"lr": 1})
     with pytest.raises(SshlaunchError, match="needs a function"):
         launch_fn("train.py")
 

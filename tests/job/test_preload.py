@@ -1,5 +1,6 @@
 """--preload: a forked rank must match a fresh one."""
 
+import gzip
 import json
 import os
 import signal
@@ -58,22 +59,28 @@ def test_it_ends_as_a_fresh_one_does(launch, script, ending):
 
 @pytest.mark.parametrize("ending", ["pass", "1 / 0"])
 def test_what_the_script_left_open_is_finished(launch, script, tmp_path, ending):
+    script("early = open('early', 'w')\nearly.write('once ')", "mine.py")
     path = script(f"""
-        import ctypes, json
+        import ctypes, gzip, json, signal, mine
         class Last:
             def __del__(self):
-                print("finalised")
-        def uses_globals():
-            return last
-        last, plain = Last(), open("plain", "w")
-        json.kept_by_a_preloaded_module = open("kept", "w")
-        for file in (plain, json.kept_by_a_preloaded_module):
+                print(json.dumps("finalised"))
+        signal.signal(signal.SIGTERM, lambda *_: last)
+        last, plain, packed = Last(), open("plain", "w"), gzip.open("packed", "wt")
+        last.cycle = last
+        json.kept_by_a_library = open("kept", "w")
+        for file in (plain, packed, mine.early, json.kept_by_a_library):
             file.write("data")
         ctypes.CDLL(None).puts(b"from C")
         {ending}
     """)
-    assert sorted(lines_of(launch.run(*WARM, path), 0)) == ["finalised", "from C"]
-    assert (tmp_path / "kept").read_text() == (tmp_path / "plain").read_text() == "data"
+    assert sorted(lines_of(launch.run("--preload", "json,mine", path), 0)) == ['"finalised"', "from C"]
+    assert [(tmp_path / name).read_text() for name in ("plain", "kept", "early")] == [
+        "data",
+        "data",
+        "once data",
+    ]
+    assert gzip.decompress((tmp_path / "packed").read_bytes()) == b"data"
 
 
 def test_torch_ranks_have_their_own_seeds_and_threads_and_can_train(cluster, launch, script):

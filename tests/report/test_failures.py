@@ -46,7 +46,9 @@ TRIALS = [
 @pytest.mark.parametrize(("launcher", "culprit", "style"), TRIALS)
 def test_the_true_culprit_of_a_gloo_job_is_named(cluster, launch, script, launcher, culprit, style):
     run = launch.run("--launcher", launcher, script(GLOO), culprit, style, on=cluster)
-    assert (run.returncode, run.record["culprit"]["rank"]) == (1, culprit)
+    # torch sometimes aborts as it exits with a live group, which is then the culprit's own status.
+    own = run.record["attempts"][0]["ranks"][culprit]["returncode"]
+    assert (run.returncode, run.record["culprit"]["rank"]) == (134 if own == -signal.SIGABRT else 1, culprit)
     report = report_of(run)
     assert "by peer" not in report and len(report.splitlines()) < 24
     assert ("exited with code 0" if style == "quits" else "ValueError: bad batch") in report

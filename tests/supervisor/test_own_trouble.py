@@ -1,13 +1,13 @@
 """A healthy job never dies of the launcher's own trouble."""
 
-import glob
 import hashlib
 import os
 import signal
 import subprocess
+import sys
 
 import pytest
-from support import require, require_program, require_root, wait_for
+from support import require_program, require_root, wait_for
 from support.scripts import DIRECT, FAMILY, ready, running
 
 # Notes each megabyte in a file, so that a test can see it stall.
@@ -73,18 +73,33 @@ def test_a_full_log_disk_costs_one_warning(launch, script, tmp_path):
     assert '"reason": "succeeded"' in (tmp_path / "run.json").read_text()
 
 
-def test_a_stepped_clock_changes_nothing(make_cluster, launch, script, tmp_path):
-    libraries = glob.glob("/usr/lib/*/faketime/libfaketimeMT.so.1")
-    require(libraries, "needs libfaketime")
-    offset = tmp_path / "offset"
-    offset.write_text("+0")
-    env = {
-        "LD_PRELOAD": libraries[0],
-        "FAKETIME_TIMESTAMP_FILE": offset,
-        "FAKETIME_NO_CACHE": 1,
-        "FAKETIME_DONT_FAKE_MONOTONIC": 1,
-        "FAKETIME_FORCE_MONOTONIC_FIX": 0,
+# Moves the wall clock, for the processes that load it, by the number of days in a file.
+STEPPER = """
+    #define _GNU_SOURCE
+    #include <stdio.h>
+    #include <stdlib.h>
+    #include <sys/syscall.h>
+    #include <time.h>
+    #include <unistd.h>
+    int clock_gettime(clockid_t clock, struct timespec *now) {
+        long days = 0, status = syscall(SYS_clock_gettime, clock, now);
+        FILE *file = clock == CLOCK_REALTIME ? fopen(getenv("DAYS"), "r") : NULL;
+        if (file && fscanf(file, "%ld", &days) == 1) now->tv_sec += days * 86400;
+        if (file) fclose(file);
+        return status;
     }
+"""
+
+
+@pytest.mark.skipif(
+    sys.version_info < (3, 11), reason="its locks hand the kernel deadlines by the moved clock"
+)
+def test_a_stepped_clock_changes_nothing(make_cluster, launch, script, tmp_path):
+    library, offset = tmp_path / "stepper.so", tmp_path / "offset"
+    subprocess.run(
+        [require_program("cc"), "-shared", "-fPIC", "-o", library, script(STEPPER, "s.c")], check=True
+    )
+    env = {"LD_PRELOAD": library, "DAYS": offset}
     path = script("""
         import os, select, time
         began = time.time()
@@ -96,7 +111,7 @@ def test_a_stepped_clock_changes_nothing(make_cluster, launch, script, tmp_path)
         *DIRECT, "--lost-timeout", 5, "--hang-timeout", 5, path, on=make_cluster(1, env=env), env=env
     )
     for days in (0, 400, -400):
-        (tmp_path / "next").write_text(f"{days:+}d")
+        (tmp_path / "next").write_text(str(days))
         os.replace(tmp_path / "next", offset)
         run.wait_for(f"days {days}\n", 22)
     (tmp_path / "finish").touch()

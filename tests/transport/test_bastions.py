@@ -118,7 +118,7 @@ def test_questions_about_a_bastion_may_take_longer_than_the_timeout(make_site):
 
 
 def test_a_running_control_master_is_used_and_survives(site, scratch):
-    box, path = site.group["box"], scratch.tmp / "%C"
+    box, path = site.group["box"], scratch.tmp / "m%p"
     site.alias("a", "ControlMaster auto", f"ControlPath {path}", "ControlPersist yes")
     site.succeeds("--transport", "openssh")
     assert not list(scratch.tmp.iterdir())
@@ -132,5 +132,5 @@ def test_a_running_control_master_is_used_and_survives(site, scratch):
         finally:
             # ssh can miss a SIGTERM that comes just as a session ends.
             master.kill()
-    for left in scratch.tmp.glob("?" * 40):
+    for left in scratch.tmp.glob("m*"):
         left.unlink()
