@@ -42,8 +42,7 @@ GAVE_UP = {"lost", "unreachable", "unfit"}
 def kill(text, number=signal.SIGKILL, which=-1):
     def fault(run, host):
         with contextlib.suppress(IndexError, psutil.NoSuchProcess):
-            found = [process for process in running(host, text) if "-I" not in process.cmdline()]
-            sorted(found, key=lambda process: process.pid)[which].send_signal(number)
+            sorted(running(host, text), key=lambda process: process.pid)[which].send_signal(number)
 
     return fault
 

@@ -71,6 +71,24 @@ class FabricStream(Stream):
         _close(self._connection, self._socket)
 
 
+class _Transport(paramiko.Transport):
+    """Asks for the login service once. paramiko would ask before each key, and only OpenSSH puts up with that.
+
+    Its own ServiceRequestingTransport polls for the answer ten times a second, and for ever if none comes.
+    """
+
+    _has_asked = False
+
+    def _send_message(self, data: paramiko.Message) -> None:
+        packet = data.asbytes()
+        is_request = packet[:1] == paramiko.common.cMSG_SERVICE_REQUEST
+        if is_request and self._has_asked:
+            self.auth_handler._parse_service_accept(paramiko.Message(packet[1:]))  # type: ignore[union-attr]
+        else:
+            self._has_asked |= is_request
+            super()._send_message(data)  # type: ignore[misc]
+
+
 class _Handshake(paramiko.MissingHostKeyPolicy):
     """Stands in for paramiko's checks. No key is loaded into the client, so every key comes here."""
 
@@ -85,7 +103,7 @@ class _Handshake(paramiko.MissingHostKeyPolicy):
         self.transport: paramiko.Transport | None = None
 
     def make_transport(self, sock: socket.socket, **_: object) -> paramiko.Transport:
-        transport = self.transport = paramiko.Transport(sock)
+        transport = self.transport = _Transport(sock)
         # A rekey that paramiko starts can deadlock with a message that crosses it. sshd starts them instead.
         transport.packetizer.REKEY_BYTES = transport.packetizer.REKEY_PACKETS = 1 << 62
         offer = transport.get_security_options()

@@ -87,7 +87,7 @@ class Run:
 
     def transcript(self):
         """The command and the end of its output."""
-        command = " ".join(self.argv)
+        command = " ".join(self.argv).encode(errors="backslashreplace").decode()
         return f"$ {command}\n{self!r}\n[stdout]\n{self.out[-8000:]}\n[stderr]\n{self.err[-8000:]}"
 
     def close(self):
