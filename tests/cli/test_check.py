@@ -61,6 +61,24 @@ def test_problems_come_with_the_table_of_the_hosts_that_answered(make_cluster, l
     assert "the cluster is not ready" in run.err and "node[1-2]  there is no script missing.py" in run.err
 
 
+def test_the_reader_on_output_that_was_recorded_on_real_gpus(script, tmp_path):
+    # The listing is from docs.hpc.sjtu.edu.cn/job/resource.html. The query's cells were posted to
+    # github.com/Ricks-Lab/gpu-utils; they are put in our order, with [N/A] for the one that was not asked for.
+    smi = """
+        #!/bin/sh
+        case "$1" in
+        -L) echo 'GPU 0: NVIDIA A100-SXM4-40GB (UUID: GPU-5cd88acf-5391-8562-cd34-b543319224b4)'
+            echo 'GPU 1: NVIDIA A100-SXM4-40GB (UUID: GPU-7bc1435d-37b5-d4b8-6ac1-df72927a54e0)'
+            echo 'GPU 2: NVIDIA A100-SXM4-40GB (UUID: GPU-4dedf87e-d147-83cc-c5bd-ec16324afa15)'
+            echo 'GPU 3: NVIDIA A100-SXM4-40GB (UUID: GPU-2bf8c199-1e4a-31cd-470b-4ba6329d9a60)' ;;
+        --query-gpu=*) echo 'GPU-22b2c6ac-2d49-4863-197c-9c469071178a, [N/A], 7979, 440.64, GeForce RTX 2080' ;;
+        esac
+    """
+    script(smi, "nvidia-smi").chmod(0o755)
+    gpu = {"name": "GeForce RTX 2080", "used_mib": 0, "total_mib": 7979, "driver": "440.64", "processes": []}
+    assert (gpus.count({"PATH": str(tmp_path)}), gpus.describe({"PATH": str(tmp_path)})) == (4, [gpu])
+
+
 def test_the_reader_copes_with_what_nvidia_smi_cannot_tell(tmp_path):
     (tmp_path / "nvidia-smi").write_text(
         """#!/bin/sh
