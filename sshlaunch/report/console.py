@@ -167,7 +167,8 @@ class Console:
             self._sources[key] = _Source(screen, screen.styled(f"[{name}]", self._colour(event.host)) + b" ")
         source = self._sources[key]
         other = self._sources.get((event.rank, "err" if event.stream == "out" else "out"))
-        if other is not None:
+        # Output on one stream ends a bar on the other, unless its newline may lead to an inner bar.
+        if other is not None and not other.lines.has_inner_bars:
             other.screen.write(other.prefix, other.lines.settle())
         lines = source.lines.feed(event.data)
         source.last_data = time.monotonic()

@@ -11,6 +11,8 @@ from hypothesis import strategies as st
 from support import require_program, wait_for
 from support.scripts import DIRECT
 
+from sshlaunch.events import Output
+from sshlaunch.report.console import Console, Style
 from sshlaunch.report.lines import MAX_LINE, Lines
 
 BARS = """
@@ -49,6 +51,15 @@ def test_a_redrawn_line_is_shown_in_its_last_state(data, shown, size):
     lines = Lines()
     fed = b"".join(lines.feed(data[start : start + size]) for start in range(0, len(data), size))
     assert fed + lines.flush() == shown
+
+
+def test_output_that_overtakes_an_inner_bar_leaves_none_of_it_behind(capfd):
+    console = Console(Style(), quiet=False, verbose=False)
+    writes = [("err", b"\rout 0\n\rin 1\x1b[A\n"), ("out", b"done\n"), ("err", b"\r  \x1b[A\rout 1\n")]
+    for stream, data in writes:
+        console.handle(Output(0, 0, "a", stream, data, lambda: None))
+    console.close(lambda: None)
+    assert tuple(capfd.readouterr()) == ("[a:0] done\n", "[a:0] out 1\n")
 
 
 def test_a_long_line_is_cut_between_characters():
