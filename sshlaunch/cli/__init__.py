@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
+import gc
 import importlib
 import os
 import signal
@@ -15,6 +17,9 @@ from . import parser
 
 def main(argv: Sequence[str] | None = None) -> int:
     status = None
+    # Most of our objects are modules, and looking among them for garbage would slow the start and the exit.
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
     try:
         _fill_closed_streams()
         name, values, rest = parser.parse(sys.argv[1:] if argv is None else argv)

@@ -134,7 +134,8 @@ class Recorder:
         spare = self._folder.next_record
         with self._guard():
             with open(os.open(spare, os.O_WRONLY | os.O_CREAT, 0o600), "w", encoding="ascii") as file:
-                file.write(json.dumps(self._record, indent=1) + "\n")
+                # Only the last is laid out for reading, which takes json ten times as long.
+                file.write(json.dumps(self._record, indent=1 if last else None) + "\n")
                 file.truncate()
             spare.replace(self._folder.record)
         if not last:

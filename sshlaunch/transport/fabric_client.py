@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import fnmatch
+import functools
 import logging
 import socket
 from collections.abc import Callable
@@ -20,6 +21,14 @@ from .stream import Abort, Dropped, NeedsOpenSsh, Stream, Unreachable
 
 # Without a handler, paramiko prints a traceback for each failed connection.
 logging.getLogger("paramiko").addHandler(logging.NullHandler())
+
+# paramiko's name for each list of algorithms, and ssh's.
+_ALGORITHMS = {
+    "kex": "kexalgorithms",
+    "ciphers": "ciphers",
+    "digests": "macs",
+    "key_types": "hostkeyalgorithms",
+}
 
 
 class FabricStream(Stream):
@@ -107,11 +116,11 @@ class _Handshake(paramiko.MissingHostKeyPolicy):
         # A rekey that paramiko starts can deadlock with a message that crosses it. sshd starts them instead.
         transport.packetizer.REKEY_BYTES = transport.packetizer.REKEY_PACKETS = 1 << 62
         offer = transport.get_security_options()
-        for ours, key in (("kex", "kexalgorithms"), ("ciphers", "ciphers"), ("digests", "macs")):
-            setattr(offer, ours, self._allowed(getattr(offer, ours), key))
+        for ours, key in _ALGORITHMS.items():
+            setattr(offer, ours, _allowed(getattr(offer, ours), self._settings.get(key), key))
         known = {entry.kind for entry in self._known.entries(self._settings) if not entry.marker}
         offer.key_types = sorted(
-            self._allowed(offer.key_types, "hostkeyalgorithms"),
+            offer.key_types,
             key=lambda kind: ("ssh-rsa" if kind.startswith("rsa-") else kind) not in known,
         )
         # GCM does in one call what the default cipher and its MAC do in several.
@@ -133,17 +142,18 @@ class _Handshake(paramiko.MissingHostKeyPolicy):
     def authenticate(self, transport: paramiko.Transport) -> None:
         keys.log_in(transport, self._settings, self._keyring)
 
-    def _allowed(self, ours: Any, key: str) -> list[str]:
-        """Never more than ssh itself would use."""
-        theirs = self._settings.get(key)
-        # Only where there is no ssh program can this still be a pattern, or a change to the defaults.
-        if not theirs or theirs[0] in "+^":
-            return list(ours)
-        patterns, removes = theirs.lstrip("-").split(","), theirs[0] == "-"
-        allowed = [name for name in ours if any(fnmatch.fnmatchcase(name, p) for p in patterns) != removes]
-        if not allowed:
-            raise NeedsOpenSsh(f"Fabric has none of the configured {key}")
-        return allowed
+
+@functools.cache
+def _allowed(ours: tuple[str, ...], theirs: str, key: str) -> tuple[str, ...]:
+    """Of paramiko's algorithms, never more than ssh itself would use with `theirs` as its setting `key`."""
+    # Only where there is no ssh program can this still be a pattern, or a change to the defaults.
+    if not theirs or theirs[0] in "+^":
+        return ours
+    patterns, removes = theirs.lstrip("-").split(","), theirs[0] == "-"
+    allowed = tuple(name for name in ours if any(fnmatch.fnmatchcase(name, p) for p in patterns) != removes)
+    if not allowed:
+        raise NeedsOpenSsh(f"Fabric has none of the configured {key}")
+    return allowed
 
 
 def open_shell(
