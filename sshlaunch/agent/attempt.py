@@ -3,20 +3,21 @@
 from __future__ import annotations
 
 import os
-import signal
-import socket
 import time
-from typing import Any
 
 from . import machine, processes
-from .callers import Callers, write_file
+from .callers import Callers, Hook, write_file
 from .child import Child
-from .loop import Callback, Loop
+from .lean import TYPE_CHECKING, Socket, signal
 from .pipes import OutputPipe
 from .preload import Warm
-from .stacks import Hook
 from .uplink import Uplink
 from .wire import Message
+
+if TYPE_CHECKING:
+    from typing import Any
+
+    from .loop import Callback, Loop
 
 # How long the processes that ranks leave behind get between SIGTERM and SIGKILL.
 _LINGER_AFTER_STOP = 0.5
@@ -49,7 +50,7 @@ class Attempt:
         self._ranks: dict[int, Child] = {}
         self._launcher: Child | None = None
         self._launcher_env: dict[str, str] = {}
-        self._shims: dict[int, socket.socket] = {}
+        self._shims: dict[int, Socket] = {}
         self._oom_kills = machine.oom_kills()
         self._stop_signal: int | None = None
         self._signalled: set[int] = set()
@@ -63,20 +64,27 @@ class Attempt:
         self._callers = Callers(loop, scratch, sources, self._on_call)
 
     def start(self) -> None:
+        if self._order["hook"] or self._order["launcher"]:
+            self._callers.open()
         for path, text in self._order["files"].items():
             write_file(path, text)
         if self._order["launcher"] is None:
             for rank in self._order["ranks"]:
                 self._start_rank(rank, {})
+            if self._warm is not None:
+                self._warm.let_go()
             return
         # PET_* variables are torchrun's options by another route, and could undo the plan.
         self._launcher_env = {name: value for name, value in self._env.items() if not name.startswith("PET_")}
+        env = self._launcher_env
+        if self._order["ranks"][0]["rank"] != 0:
+            env = self._callers.hooked({**env, "SSHLAUNCH_AWAIT_STORE": "1"})
         pipe = OutputPipe(self._loop, self._uplink, None)
         command = self._order["launcher"]
         # A scheduler sends these to every process of a job. torchrun would die of them, so it inherits a mask.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, (signal.SIGUSR1, signal.SIGUSR2))
         try:
-            self._launcher = Child(command, self._launcher_env, self._order["folder"], pipe, pipe)
+            self._launcher = Child(command, env, self._order["folder"], pipe, pipe)
         except OSError as error:
             self._send("launcher_exited", returncode=127, output=f"could not start {command[0]}: {error}")
         finally:
@@ -126,12 +134,12 @@ class Attempt:
 
     def on_exit(self, pid: int, returncode: int) -> None:
         if self._launcher is not None and pid == self._launcher.pid:
-            self._launcher.ended(returncode)
+            self._launcher.ended()
             if not self._ending:
                 self._send("launcher_exited", returncode=returncode, output=self._launcher.err.tail)
         for rank, child in self._ranks.items():
             if pid == child.pid and child.alive:
-                child.ended(returncode)
+                child.ended()
                 self._send_exit(rank, returncode, child.signalled, child.out.tail, child.err.tail)
 
     @property
@@ -150,7 +158,7 @@ class Attempt:
             "exited", rank=rank, returncode=returncode, signalled=signalled, out=out, err=err, **fields
         )
 
-    def _on_call(self, message: Message, connection: socket.socket) -> None:
+    def _on_call(self, message: Message, connection: Socket) -> None:
         if message["type"] == "hook":
             rank = self._order["ranks"][0]["rank"] + message["local_rank"]
             replaced = self.hooks.get(rank)
@@ -167,9 +175,7 @@ class Attempt:
     def _start_rank(self, rank: Message, from_launcher: dict[str, str]) -> None:
         env = {**self._env, **rank["env"], **from_launcher}
         if self._order["hook"] and self._warm is None:
-            env["PYTHONPATH"] = os.pathsep.join(
-                filter(None, [self._callers.hook_folder, env.get("PYTHONPATH")])
-            )
+            env = self._callers.hooked(env)
         header = {"type": "output", "attempt": self.number, "rank": rank["rank"]}
         out, err = (
             OutputPipe(self._loop, self._uplink, {**header, "stream": name}) for name in ("out", "err")

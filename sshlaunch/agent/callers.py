@@ -2,14 +2,23 @@
 
 from __future__ import annotations
 
-import contextlib
-import json
+import _socket
 import os
-import socket
-from typing import Callable
 
+from .lean import TYPE_CHECKING, Socket, from_json, suppress
 from .loop import Loop
 from .wire import Message
+
+if TYPE_CHECKING:
+    from typing import Callable
+
+
+class Hook:
+    """The thread in a rank that tells where the rank is."""
+
+    def __init__(self, pid: int, connection: Socket) -> None:
+        self.pid = pid
+        self.connection = connection
 
 
 class Callers:
@@ -20,34 +29,44 @@ class Callers:
         loop: Loop,
         scratch: str,
         sources: dict[str, str],
-        on_call: Callable[[Message, socket.socket], None],
+        on_call: Callable[[Message, Socket], None],
     ) -> None:
         self._loop = loop
         self._on_call = on_call
-        self._connections: list[socket.socket] = []
-        self.hook_folder = os.path.join(scratch, "hook")
+        self._scratch = scratch
+        self._sources = sources
+        self._hook_folder = os.path.join(scratch, "hook")
+        self._sockets: list[Socket] = []
+
+    def open(self) -> None:
         # Written anew for each attempt: a cleaner of temporary files may have come by since the last.
-        os.makedirs(scratch, 0o700, exist_ok=True)
-        os.makedirs(self.hook_folder, exist_ok=True)
-        write_file(os.path.join(self.hook_folder, "sitecustomize.py"), sources["hook"])
-        write_file(os.path.join(scratch, "shim.py"), sources["shim"])
-        path = os.path.join(scratch, "socket")
-        with contextlib.suppress(FileNotFoundError):
+        os.makedirs(self._scratch, 0o700, exist_ok=True)
+        os.makedirs(self._hook_folder, exist_ok=True)
+        write_file(os.path.join(self._hook_folder, "sitecustomize.py"), self._sources["hook"])
+        write_file(os.path.join(self._scratch, "shim.py"), self._sources["shim"])
+        path = os.path.join(self._scratch, "socket")
+        with suppress(FileNotFoundError):
             os.unlink(path)
-        self._listener = socket.socket(socket.AF_UNIX)
-        self._listener.bind(path)
-        self._listener.listen(socket.SOMAXCONN)
-        loop.watch(self._listener.fileno(), self._accept)
+        listener = Socket(_socket.AF_UNIX)
+        self._sockets.append(listener)
+        listener.bind(path)
+        listener.listen(_socket.SOMAXCONN)
+        self._loop.watch(listener.fileno(), lambda: self._accept(listener))
+
+    def hooked(self, env: dict[str, str]) -> dict[str, str]:
+        """With these variables, a Python runs the hook as it starts."""
+        path = os.pathsep.join(filter(None, [self._hook_folder, env.get("PYTHONPATH")]))
+        return {**env, "PYTHONPATH": path}
 
     def close(self) -> None:
-        for connection in [self._listener, *self._connections]:
+        for connection in self._sockets:
             if connection.fileno() >= 0:
                 self._loop.unwatch(connection.fileno())
                 connection.close()
 
-    def _accept(self) -> None:
-        connection, _ = self._listener.accept()
-        self._connections = [other for other in self._connections if other.fileno() >= 0] + [connection]
+    def _accept(self, listener: Socket) -> None:
+        connection = listener.accept()
+        self._sockets = [other for other in self._sockets if other.fileno() >= 0] + [connection]
         line = bytearray()
 
         def read() -> None:
@@ -56,7 +75,7 @@ class Callers:
             if not data or line.endswith(b"\n"):
                 self._loop.unwatch(connection.fileno())
                 if data:
-                    self._on_call(json.loads(line), connection)
+                    self._on_call(from_json(line), connection)
                 else:
                     connection.close()
 

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import os
-import subprocess
 
+from . import programs
 from .pipes import OutputPipe
 from .preload import Warm
 
@@ -25,30 +25,17 @@ class Child:
         self.err = err
         self.alive = True
         self.signalled = False
-        self._process: subprocess.Popen[bytes] | None = None
         try:
-            if warm is not None:
+            if warm is None:
+                self.pid = programs.start(command, env, folder, (None, out.child_end, err.child_end))
+            else:
                 self.pid = warm.fork(command, env, out.child_end, err.child_end)
-                return
-            self._process = subprocess.Popen(
-                command,
-                env=env,
-                cwd=folder,
-                stdin=subprocess.DEVNULL,
-                stdout=out.child_end,
-                stderr=err.child_end,
-                start_new_session=True,
-            )
-            self.pid = self._process.pid
         finally:
             for fd in {out.child_end, err.child_end}:
                 os.close(fd)
 
-    def ended(self, returncode: int) -> None:
+    def ended(self) -> None:
         self.alive = False
-        if self._process is not None:
-            # The agent has reaped it, so `subprocess` must never wait for this pid again.
-            self._process.returncode = returncode
         self.out.drain()
         self.err.drain()
 

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
-import pwd
-import re
-import subprocess
+import select
+import time
 
+from . import processes, programs
+from .lean import signal, suppress
 from .wire import Message
 
 # Without persistence mode the driver starts for each call, which takes seconds on a large host.
@@ -16,7 +16,8 @@ _TIMEOUT = 60
 
 def count(environ: dict[str, str]) -> int:
     """How many GPUs the host has, whatever CUDA_VISIBLE_DEVICES says."""
-    return len(re.findall(r"^GPU \d+:", _smi(["-L"], environ), re.MULTILINE))
+    labels = [line.partition(":")[0] for line in _smi(["-L"], environ).splitlines()]
+    return sum(label.startswith("GPU ") and label[4:].isdigit() for label in labels)
 
 
 def describe(environ: dict[str, str]) -> list[Message]:
@@ -47,27 +48,33 @@ def _number(text: str) -> int:
 
 
 def _process(pid: int, program: str) -> Message:
+    import pwd
+
     user = "?"
-    with contextlib.suppress(OSError, KeyError):
+    with suppress(OSError, KeyError):
         user = str(os.stat(f"/proc/{pid}").st_uid)
         user = pwd.getpwuid(int(user)).pw_name
     return {"pid": pid, "user": user, "program": program}
 
 
 def _smi(arguments: list[str], environ: dict[str, str]) -> str:
-    """nvidia-smi's output, or nothing where it is not installed. The agent reaps it, so it has no status."""
-    try:
-        process = subprocess.Popen(
-            ["nvidia-smi", *arguments],
-            env=environ,
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.DEVNULL,
-        )
-    except OSError:
-        return ""
-    try:
-        return process.communicate(timeout=_TIMEOUT)[0].decode("utf-8", "replace")
-    except subprocess.TimeoutExpired:
-        process.kill()
-        raise OSError(f"nvidia-smi gave no answer in {_TIMEOUT} s, so the GPU driver is stuck") from None
+    """nvidia-smi's output, or nothing where it is not installed. The agent may reap it, so it has no status."""
+    ours, theirs = os.pipe()
+    with open(ours, "rb", 0) as output:
+        try:
+            pid = programs.start(["nvidia-smi", *arguments], environ, "/", (None, theirs, None))
+        except OSError:
+            return ""
+        finally:
+            os.close(theirs)
+        said, deadline, waiting = b"", time.monotonic() + _TIMEOUT, select.poll()
+        waiting.register(output, select.POLLIN)
+        while waiting.poll(max(0, deadline - time.monotonic()) * 1000):
+            data = output.read(65536)
+            if not data:
+                with suppress(ChildProcessError):
+                    os.waitpid(pid, 0)
+                return said.decode("utf-8", "replace")
+            said += data
+    processes.send(-pid, signal.SIGKILL)
+    raise OSError(f"nvidia-smi gave no answer in {_TIMEOUT} s, so the GPU driver is stuck")

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import glob
 import os
-import re
 import resource
 import time
 
@@ -15,14 +14,11 @@ from .wire import Message
 def examine(folder: str, env: dict[str, str]) -> Message:
     environ = {**os.environ, **env}
     torch = probe.torch_folder(probe.search_path(folder, environ))
-    cuda = torch and re.search(
-        r"""^cuda\b.*?['"](.+?)['"]""", machine.read(f"{torch}/version.py"), re.MULTILINE
-    )
     # torch's wheels bring their own NCCL, as a package beside it.
     packages = glob.glob(f"{glob.escape(os.path.dirname(torch))}/nvidia_nccl_cu*.dist-info") if torch else []
     memlock = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
     return {
-        "cuda": cuda.group(1) if cuda else None,
+        "cuda": probe.built_with(torch, "cuda") if torch else None,
         "nccl": os.path.basename(packages[0]).split("-")[1][: -len(".dist")] if packages else None,
         "gpus": gpus.describe(environ),
         "shm": machine.disk_space("/dev/shm"),

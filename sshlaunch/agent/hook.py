@@ -1,4 +1,5 @@
-"""Installed as `sitecustomize` in each Python rank, to tell the agent where the rank is when asked.
+"""Installed as `sitecustomize`: in each Python rank, to tell the agent where the rank is when asked, and in
+the torchrun of each node but the first, to wait for the store.
 
 It removes every trace of itself before the script starts, and then runs the real `sitecustomize`, if any.
 """
@@ -45,13 +46,41 @@ def install(scratch: str) -> None:
     _thread.start_new_thread(answer, ())
 
 
+class AwaitStore:
+    """torchrun imports one module just before it calls the store. This holds that import until the store listens.
+
+    Refused once, torch would wait half a second, and then ever longer, up to a minute.
+    """
+
+    def find_spec(self, name: str, *_: object) -> None:
+        if name == "torch.distributed.elastic.rendezvous.static_tcp_rendezvous":
+            await_port(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), 120)
+
+
+def await_port(host: str, port: int, seconds: float) -> None:
+    """After `seconds`, the waiting and the complaining are left to torch."""
+    import socket
+    import time
+
+    began = time.monotonic()
+    while time.monotonic() - began < seconds:
+        try:
+            socket.create_connection((host, port), 1).close()
+            return
+        except OSError:
+            time.sleep(0.02 + (time.monotonic() - began) / 100)
+
+
 if __name__ == "sitecustomize":
     _folder = os.path.dirname(__file__)
     sys.path[:] = [entry for entry in sys.path if entry != _folder]
     _rest = [entry for entry in os.environ.pop("PYTHONPATH", "").split(os.pathsep) if entry != _folder]
     if _rest:
         os.environ["PYTHONPATH"] = os.pathsep.join(_rest)
-    install(os.path.dirname(_folder))
+    if os.environ.pop("SSHLAUNCH_AWAIT_STORE", None):
+        sys.meta_path.insert(0, AwaitStore())
+    else:
+        install(os.path.dirname(_folder))
     del sys.modules["sitecustomize"]
     # Where there is none this raises, and `site` takes that as it always does.
     __import__("sitecustomize")

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
-import socket
+import _socket as socket
 import struct
-from typing import Iterator
+
+from .lean import TYPE_CHECKING, Socket, suppress
+
+if TYPE_CHECKING:
+    from typing import Iterator
 
 _RTM_NEWADDR, _RTM_GETADDR = 20, 22
 _DUMP_REQUEST = 0x301
@@ -18,7 +21,7 @@ _ATTRIBUTE = struct.Struct("=HH")
 def addresses() -> list[tuple[str, str]]:
     """Each (interface, address), IPv4 first. Empty where the kernel will not say."""
     found = []
-    with contextlib.suppress(OSError, AttributeError):
+    with suppress(OSError, AttributeError):
         for message in _ask_kernel():
             family, _, _, _, index = _ADDRESS.unpack_from(message)
             attributes = dict(_attributes(message[_ADDRESS.size :]))
@@ -30,7 +33,7 @@ def addresses() -> list[tuple[str, str]]:
 
 
 def _ask_kernel() -> Iterator[bytes]:
-    with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, socket.NETLINK_ROUTE) as kernel:
+    with Socket(socket.AF_NETLINK, socket.SOCK_RAW, socket.NETLINK_ROUTE) as kernel:
         kernel.settimeout(5)
         size = _MESSAGE.size + _ADDRESS.size
         kernel.send(_MESSAGE.pack(size, _RTM_GETADDR, _DUMP_REQUEST, 1, 0) + bytes(_ADDRESS.size))

@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
-import signal
 import sys
 import time
-from typing import NoReturn
 
-from . import processes, serve
+from . import processes, programs, serve
+from .lean import TYPE_CHECKING, signal, suppress
 from .wire import Message
+
+if TYPE_CHECKING:
+    from typing import NoReturn
 
 
 def main(settings: Message, sources: dict[str, str]) -> NoReturn:
     processes.adopt_orphans()
+    programs.withhold_descriptors()
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     setup = os.environ.pop("SSHLAUNCH_SETUP", None)
     scratch = _make_scratch()
@@ -41,12 +43,12 @@ def main(settings: Message, sources: dict[str, str]) -> NoReturn:
 
 
 def _make_scratch() -> str:
-    """By hand, as is its removal: importing tempfile and shutil would be a good part of the agent's start."""
+    """By hand, as is its removal: tempfile and shutil are costly to import."""
     for parent in (os.environ.get("TMPDIR", ""), "/tmp", "/var/tmp", "/dev/shm", os.path.expanduser("~")):
         # It holds a socket, whose path is limited to about 100 bytes, and goes on PYTHONPATH.
         if os.path.isabs(parent) and len(os.fsencode(parent)) <= 60 and os.pathsep not in parent:
             path = os.path.join(parent, f"sshlaunch-{os.urandom(6).hex()}")
-            with contextlib.suppress(OSError):
+            with suppress(OSError):
                 os.mkdir(path, 0o700)
                 return path
     sys.exit("no temporary folder can be made here. Free some space in /tmp, or set TMPDIR in --setup")
@@ -55,9 +57,9 @@ def _make_scratch() -> str:
 def _remove(scratch: str) -> None:
     for folder, subfolders, files in os.walk(scratch, topdown=False):
         for name in files + subfolders:
-            with contextlib.suppress(OSError):
+            with suppress(OSError):
                 os.unlink(os.path.join(folder, name))
-        with contextlib.suppress(OSError):
+        with suppress(OSError):
             os.rmdir(folder)
 
 
@@ -72,7 +74,9 @@ def _outlive(agent: int) -> None:
     status = processes.returncode(os.waitpid(agent, 0)[1])
     signal.pthread_sigmask(signal.SIG_SETMASK, serve.END_SIGNALS)
     if status < 0:
-        print(f"the agent was killed by {signal.Signals(-status).name}", file=sys.stderr, flush=True)
+        from signal import Signals
+
+        print(f"the agent was killed by {Signals(-status).name}", file=sys.stderr, flush=True)
 
 
 def _sweep() -> None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import re
 
 
 def read(path: str) -> str:
@@ -18,13 +17,15 @@ def read(path: str) -> str:
 def nccl_conf_names() -> list[str]:
     """The variables that NCCL's own files set. Exporting one would override the administrator."""
     paths = ["/etc/nccl.conf", os.environ.get("NCCL_CONF_FILE") or os.path.expanduser("~/.nccl.conf")]
-    return [name for path in paths for name in re.findall(r"^\s*(\w+)\s*=", read(path), re.MULTILINE)]
+    names = [
+        line.partition("=")[0].strip() for path in paths for line in read(path).splitlines() if "=" in line
+    ]
+    return [name for name in names if name.isidentifier()]
 
 
 def oom_kills() -> int:
     """How many processes the kernel has killed for lack of memory since it booted."""
-    found = re.search(r"^oom_kill (\d+)", read("/proc/vmstat"), re.MULTILINE)
-    return int(found.group(1)) if found else 0
+    return int(read("/proc/vmstat").partition("\noom_kill ")[2].partition("\n")[0] or 0)
 
 
 def disk_space(path: str) -> tuple[int, int] | None:

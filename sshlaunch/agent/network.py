@@ -2,24 +2,27 @@
 
 from __future__ import annotations
 
-import contextlib
+import _socket as socket
+import _thread
 import errno
 import os
-import socket
 import struct
-import threading
 import time
-from typing import Callable, TypeVar
 
 from . import machine
+from .lean import TYPE_CHECKING, Socket, in_thread, suppress
 from .wire import Message
 
+if TYPE_CHECKING:
+    from typing import Any, Callable, TypeVar
+
+    _T = TypeVar("_T")
+
 _LOWEST_PORT = 20000
-_T = TypeVar("_T")
 
 # The agent is one process for one run, so these belong to the run.
-_listener: socket.socket | None = None
-_claim: socket.socket | None = None
+_listener: Socket | None = None
+_claim: Socket | None = None
 
 
 def own_address() -> str | None:
@@ -31,10 +34,10 @@ def own_address() -> str | None:
 def route_to(name: str) -> str | None:
     """This host's address on the way to another, found without sending anything. None for an unknown name."""
     try:
-        family, kind, _, _, address = socket.getaddrinfo(name, 9, type=socket.SOCK_DGRAM)[0]
+        family, address = _look_up(name, 9)[0]
     except (OSError, UnicodeError):
         return None
-    with socket.socket(family, kind) as probe:
+    with Socket(family, socket.SOCK_DGRAM) as probe:
         probe.connect(address)
         return str(probe.getsockname()[0])
 
@@ -45,7 +48,7 @@ def listen(port: int | None, token: str) -> int:
     stop_listening()
     _listener = _bind_free_port() if port is None else _bind(port)
     _listener.listen(socket.SOMAXCONN)
-    threading.Thread(target=_greet, args=(_listener, token), daemon=True).start()
+    in_thread(_greet, _listener, token)
     bound: int = _listener.getsockname()[1]
     return bound
 
@@ -54,7 +57,7 @@ def stop_listening() -> None:
     """Leave the port to the job. The order to start does this."""
     if _listener is not None:
         # Closing alone would leave the port open for as long as the other thread sits in accept().
-        with contextlib.suppress(OSError):
+        with suppress(OSError):
             _listener.shutdown(socket.SHUT_RDWR)
         _listener.close()
 
@@ -64,7 +67,7 @@ def reach(addresses: list[str], port: int, token: str, timeout: float) -> dict[s
 
     def call(address: str) -> Message:
         try:
-            with socket.create_connection((address, port), timeout) as connection:
+            with _connect(address, port, timeout) as connection:
                 # Closed with a reset, so that no TIME_WAIT stays on the master's port.
                 connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
                 if connection.recv(len(token), socket.MSG_WAITALL) != token.encode("ascii"):
@@ -81,35 +84,56 @@ def reach(addresses: list[str], port: int, token: str, timeout: float) -> dict[s
 
 def _resolve(name: str) -> str | None:
     try:
-        return str(socket.getaddrinfo(name, None, type=socket.SOCK_STREAM)[0][4][0])
+        return str(_look_up(name, 0)[0][1][0])
     except (OSError, UnicodeError):
         return None
+
+
+def _look_up(name: str, port: int) -> list[tuple[int, Any]]:
+    """Each address with its family. Given as text, even a plain name would import the IDNA codec."""
+    found = socket.getaddrinfo(
+        name.encode("ascii" if name.isascii() else "idna"), port, 0, socket.SOCK_STREAM
+    )
+    return [(family, address) for family, _, _, _, address in found]
+
+
+def _connect(name: str, port: int, timeout: float) -> Socket:
+    for family, address in _look_up(name, port):
+        try:
+            connection = Socket(family)
+            connection.settimeout(timeout)
+            connection.connect(address)
+            return connection
+        except OSError as error:
+            failure = error
+    raise failure
 
 
 def _each(function: Callable[[str], _T], items: list[str], timeout: float) -> dict[str, _T]:
     """The results that are in by `timeout`. Name look-ups have no time limit of their own."""
     results: dict[str, _T] = {}
 
-    def run(item: str) -> None:
-        results[item] = function(item)
+    def run(item: str, running: _thread.LockType) -> None:
+        try:
+            results[item] = function(item)
+        finally:
+            running.release()
 
-    threads = [threading.Thread(target=run, args=(item,), daemon=True) for item in items]
+    locks = {item: _thread.allocate_lock() for item in items}
     deadline = time.monotonic() + timeout
-    for thread in threads:
-        thread.start()
-    for thread in threads:
-        thread.join(max(0, deadline - time.monotonic()))
+    for item, running in locks.items():
+        running.acquire()
+        in_thread(run, item, running)
+    for running in locks.values():
+        running.acquire(timeout=max(0, deadline - time.monotonic()))
     return dict(results)
 
 
-def _bind(port: int) -> socket.socket:
+def _bind(port: int) -> Socket:
     """Bind as torch's store will: on every address of both families."""
-    both = socket.has_dualstack_ipv6()
-    listener = socket.socket(socket.AF_INET6 if both else socket.AF_INET)
+    listener = _of_both_families() or Socket(socket.AF_INET)
     try:
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        if both:
-            listener.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 0)
         listener.bind(("", port))
     except OSError:
         listener.close()
@@ -117,7 +141,15 @@ def _bind(port: int) -> socket.socket:
     return listener
 
 
-def _bind_free_port() -> socket.socket:
+def _of_both_families() -> Socket | None:
+    with suppress(OSError):
+        listener = Socket(socket.AF_INET6)
+        listener.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 0)
+        return listener
+    return None
+
+
+def _bind_free_port() -> Socket:
     """Pick below the ephemeral range, where no outgoing connection can take the port before the job does."""
     global _claim
     ephemeral = int((machine.read("/proc/sys/net/ipv4/ip_local_port_range") or "32768").split()[0])
@@ -125,7 +157,7 @@ def _bind_free_port() -> socket.socket:
     for _ in range(200):
         port = _LOWEST_PORT + int.from_bytes(os.urandom(4), "big") % choices
         # The UDP port of the same number, held for the whole run, keeps other runs from choosing it too.
-        claim = socket.socket(socket.AF_INET, socket.SOCK_DGRAM)
+        claim = Socket(socket.AF_INET, socket.SOCK_DGRAM)
         try:
             claim.bind(("", port))
             listener = _bind(port)
@@ -141,13 +173,13 @@ def _bind_free_port() -> socket.socket:
     raise OSError(f"found no free port from {_LOWEST_PORT} to {_LOWEST_PORT + choices}")
 
 
-def _greet(listener: socket.socket, token: str) -> None:
-    def greet(connection: socket.socket) -> None:
-        with connection, contextlib.suppress(OSError):
+def _greet(listener: Socket, token: str) -> None:
+    def greet(connection: Socket) -> None:
+        with connection, suppress(OSError):
             connection.settimeout(30)
             connection.sendall(token.encode("ascii"))
             connection.recv(1)
 
-    with contextlib.suppress(OSError):
+    with suppress(OSError):
         while True:
-            threading.Thread(target=greet, args=(listener.accept()[0],), daemon=True).start()
+            in_thread(greet, listener.accept())

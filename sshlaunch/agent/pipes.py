@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-import array
-import fcntl
 import os
-import termios
 
 from . import wire
 from .loop import Loop
@@ -13,6 +10,7 @@ from .uplink import Uplink
 
 # Enough for a long chain of tracebacks.
 TAIL = 32 * 1024
+_MORE_THAN_A_PIPE_HOLDS = 16 * 1024 * 1024
 
 
 class OutputPipe:
@@ -35,10 +33,7 @@ class OutputPipe:
     def drain(self) -> None:
         """Relay what is in the pipe now, room or not: the writer has ended, and its last words matter."""
         if self._open:
-            waiting = array.array("i", [0])
-            fcntl.ioctl(self._fd, termios.FIONREAD, waiting)
-            if waiting[0]:
-                self._read(waiting[0])
+            self._read(_MORE_THAN_A_PIPE_HOLDS)
 
     def close(self) -> None:
         if self._open:

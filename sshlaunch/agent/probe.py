@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
-import re
 import sys
 import zlib
 from importlib.machinery import ModuleSpec, PathFinder
 
-from . import gpus, machine
+from . import gpus, machine, programs
+from .lean import suppress
 from .wire import Message
 
 _LIKELY_PYTHONS = (
@@ -57,15 +56,20 @@ def torch_folder(search: list[str]) -> str | None:
     return None if spec is None or spec.origin is None else os.path.dirname(spec.origin)
 
 
+def built_with(torch: str, name: str) -> str | None:
+    """A string from the version.py in torch's folder, which has lines such as `cuda: Optional[str] = '12.4'`."""
+    for line in machine.read(os.path.join(torch, "version.py")).splitlines():
+        target, _, value = line.partition("=")
+        if target.partition(":")[0].rstrip() == name:
+            return [*value.replace('"', "'").split("'"), None][1]
+    return None
+
+
 def _locate(kind: str, program: str, folder: str, search: list[str], environ: dict[str, str]) -> str | None:
     if kind == "module":
         return _find_module(program, search)
     if kind == "program":
-        import shutil
-
-        return shutil.which(
-            os.path.join(folder, program) if "/" in program else program, path=environ.get("PATH")
-        )
+        return programs.find(program, environ, folder)
     path = os.path.join(folder, program)
     return path if os.access(path, os.R_OK) else None
 
@@ -96,15 +100,11 @@ def _find_spec(name: str, search: list[str]) -> ModuleSpec | None:
 
 def _torch_version(search: list[str]) -> str | None:
     torch = torch_folder(search)
-    if torch is None:
-        return None
-    text = machine.read(os.path.join(torch, "version.py"))
-    found = re.search(r"""^__version__\b.*?['"](.+?)['"]""", text, re.MULTILINE)
-    return found.group(1) if found else "unknown"
+    return None if torch is None else built_with(torch, "__version__") or "unknown"
 
 
 def _checksum(path: str) -> int | None:
-    with contextlib.suppress(OSError), open(path, "rb") as file:
+    with suppress(OSError), open(path, "rb") as file:
         return zlib.crc32(file.read(16 * 1024 * 1024))
     return None
 

@@ -2,36 +2,43 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
-import signal
-from typing import Iterator, NamedTuple
 
 from . import machine
+from .lean import TYPE_CHECKING, signal, suppress
+
+if TYPE_CHECKING:
+    from typing import Iterator
 
 _PR_SET_CHILD_SUBREAPER = 36
 # How long SIGKILL gets to work before what is left is reported. A GPU driver can take seconds to let go.
 KILL_WAIT = 5.0
 
 
-class Process(NamedTuple):
-    pid: int
-    name: str
-    state: str
-    parent: int
-    group: int
-    caught: int
-    # In ticks since boot. With the pid, it names a process for good.
-    started: int
+class Process:
+    """Raises IndexError unless `stat` is a whole /proc/PID/stat."""
+
+    def __init__(self, pid: int, stat: str) -> None:
+        # The name, in brackets, may itself hold brackets and spaces.
+        head, _, rest = stat.rpartition(")")
+        fields = rest.split()
+        self.pid = pid
+        self.name = head.partition("(")[2]
+        self.state = fields[0]
+        self.parent = int(fields[1])
+        self.group = int(fields[2])
+        # In ticks since boot. With the pid, it names a process for good.
+        self.started = int(fields[19])
+        self._caught = int(fields[31])
 
     def catches(self, number: int) -> bool:
-        return bool(self.caught >> (number - 1) & 1)
+        return bool(self._caught >> (number - 1) & 1)
 
 
 def adopt_orphans() -> None:
     """Become the parent of every orphan below this process, so that none can leave by double-forking."""
     # Only Linux can. Elsewhere clean-up reaches the ranks' process groups and no further.
-    with contextlib.suppress(ImportError, AttributeError):
+    with suppress(ImportError, AttributeError):
         import ctypes
 
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
@@ -39,7 +46,7 @@ def adopt_orphans() -> None:
 
 def reap() -> Iterator[tuple[int, int]]:
     """The pid and return code of each child that has ended."""
-    with contextlib.suppress(ChildProcessError):
+    with suppress(ChildProcessError):
         while True:
             pid, status = os.waitpid(-1, os.WNOHANG)
             if pid == 0:
@@ -68,7 +75,7 @@ def descendants(spare: int | None = None) -> list[Process]:
 
 def send(pid: int, number: int) -> None:
     """Signal a process, or the group -pid. One that is gone or out of reach shows in the next sweep."""
-    with contextlib.suppress(ProcessLookupError, PermissionError):
+    with suppress(ProcessLookupError, PermissionError):
         os.kill(pid, number)
 
 
@@ -97,12 +104,8 @@ def kill_descendants(spare: int | None = None) -> list[Process]:
 
 def find(pid: int) -> Process | None:
     try:
-        with open(f"/proc/{pid}/stat", "rb") as file:
-            # The name, in brackets, may itself hold brackets and spaces.
-            head, _, rest = file.read().decode("utf-8", "replace").rpartition(")")
-        fields = rest.split()
-        numbers = (int(fields[index]) for index in (1, 2, 31, 19))
-        return Process(pid, head.partition("(")[2], fields[0], *numbers)
+        with open(f"/proc/{pid}/stat", "rb", 0) as file:
+            return Process(pid, file.read().decode("utf-8", "replace"))
     except (OSError, IndexError):
         return None
 

@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
-import functools
 import os
-import signal
-import socket
 import sys
-import threading
-from typing import Any, Callable
 
-from . import interfaces, machine, network, processes, stacks, succession
+from . import interfaces, machine, network, processes, succession
 from .attempt import Attempt
+from .lean import TYPE_CHECKING, in_thread, signal
 from .loop import Loop
 from .preload import Warm
 from .uplink import Uplink
 from .wire import Message
+
+if TYPE_CHECKING:
+    from typing import Any, Callable
 
 END_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
 # A scheduler sends these to every process of a job. They are meant for the ranks.
@@ -42,7 +41,7 @@ class Agent:
         self._uplink.send(
             {
                 "type": "hello",
-                "hostname": socket.gethostname(),
+                "hostname": os.uname().nodename,
                 "python": sys.executable,
                 "python_version": sys.version_info[:3],
                 "environ": dict(os.environ),
@@ -58,7 +57,7 @@ class Agent:
         kind, attempt = message["type"], self._attempt
         if kind == "request":
             # On a thread: a dead file server or GPU driver must not hold up heartbeats and stop orders.
-            threading.Thread(target=self._answer, args=(message, body), daemon=True).start()
+            in_thread(self._answer, message, body)
         elif kind == "start":
             network.stop_listening()
             self._attempt = Attempt(
@@ -70,9 +69,9 @@ class Agent:
         elif attempt is None or attempt.number != message["attempt"]:
             pass
         elif kind == "signal":
-            attempt.relay(signal.Signals[message["name"]])
+            attempt.relay(getattr(signal, message["name"]))
         elif kind == "stop":
-            attempt.stop(signal.Signals[message["name"]])
+            attempt.stop(getattr(signal, message["name"]))
         elif kind == "dismiss":
             attempt.dismiss()
         elif kind == "release":
@@ -86,7 +85,7 @@ class Agent:
                 return
             processes.send(-self._warm.pid, signal.SIGKILL)
         self._warm_order = order
-        self._warm = Warm(self._loop, self._uplink, order, self._scratch, self._sources["zygote"])
+        self._warm = Warm(self._loop, self._uplink, order, self._scratch, self._sources)
 
     def _answer(self, request: Message, body: bytes) -> None:
         """Call the function that a request names. It takes the body as `data`, and may return bytes."""
@@ -100,7 +99,7 @@ class Agent:
                 reply["value"] = value
         except Exception as error:
             reply["error"] = str(error) if isinstance(error, OSError) else f"{type(error).__name__}: {error}"
-        self._loop.soon(functools.partial(self._uplink.send, reply, data))
+        self._loop.soon(lambda: self._uplink.send(reply, data))
 
     def _handler(self, name: str) -> Callable[..., Any]:
         if name == "ping":
@@ -108,7 +107,10 @@ class Agent:
         if name == "warmth" and self._warm is not None:
             return self._warm.ready
         if name == "stacks":
-            return functools.partial(stacks.collect, dict(self._attempt.hooks) if self._attempt else {})
+            from . import stacks
+
+            attempt = self._attempt
+            return lambda force: stacks.collect(dict(attempt.hooks) if attempt else {}, force)
         module, function = name.split(".")
         handler: Callable[..., Any] = getattr(__import__(module, globals(), level=1), function)
         return handler
@@ -116,7 +118,7 @@ class Agent:
     def _reap(self) -> None:
         for pid, returncode in processes.reap():
             if self._warm is not None and pid == self._warm.pid:
-                self._warm.ended(returncode)
+                self._warm.alive = False
             elif self._attempt is not None:
                 self._attempt.on_exit(pid, returncode)
 

@@ -8,16 +8,12 @@ import selectors
 import signal
 import socket
 import time
-from typing import NamedTuple
 
 from . import processes
+from .callers import Hook
+from .lean import Socket
 
 _FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
-
-
-class Hook(NamedTuple):
-    pid: int
-    connection: socket.socket
 
 
 def collect(hooks: dict[int, Hook], force: bool) -> list[tuple[int, list[tuple[str, int, str]]]]:
@@ -41,7 +37,7 @@ def collect(hooks: dict[int, Hook], force: bool) -> list[tuple[int, list[tuple[s
     return [(rank, _frames(answer)) for rank, answer in answers.items()]
 
 
-def _discard_late_answers(connection: socket.socket) -> None:
+def _discard_late_answers(connection: Socket) -> None:
     with contextlib.suppress(BlockingIOError):
         while connection.recv(65536, socket.MSG_DONTWAIT):
             pass

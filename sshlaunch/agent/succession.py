@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
-import signal
-import socket
 import time
 
 from . import machine, processes
+from .lean import signal, suppress
 from .wire import Message
 
 # Tells an agent that its supervisor has given it up. It does nothing to any other process.
@@ -19,10 +17,10 @@ def identity() -> Message:
     """Enough for a later agent to know whether it sees the same processes, and which are this one's."""
     ours = filter(None, map(processes.find, (os.getpid(), os.getppid())))
     table = None
-    with contextlib.suppress(OSError):
+    with suppress(OSError):
         table = os.readlink("/proc/self/ns/pid")
     return {
-        "hostname": socket.gethostname(),
+        "hostname": os.uname().nodename,
         "boot": machine.read("/proc/sys/kernel/random/boot_id"),
         "table": table,
         "processes": [[process.pid, process.started] for process in ours],

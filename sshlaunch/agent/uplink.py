@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 import os
-from typing import Callable
 
 from . import wire
-from .loop import Callback, Loop
+from .lean import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from typing import Callable
+
+    from .loop import Callback, Loop
 
 
 class Uplink:

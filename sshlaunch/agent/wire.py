@@ -5,11 +5,16 @@ A frame is two big-endian 32-bit lengths, a JSON object with a "type", and a bod
 
 from __future__ import annotations
 
-import json
 import struct
-from typing import Any, Dict
 
-Message = Dict[str, Any]
+from .lean import TYPE_CHECKING, from_json, to_json
+
+if TYPE_CHECKING:
+    from typing import Any, Dict
+
+    Message = Dict[str, Any]
+else:
+    Message = dict
 
 # The agent writes this before its first frame, so that nothing a login or `--setup` prints is taken for one.
 READY = b"<sshlaunch-agent-ready>\n"
@@ -25,7 +30,7 @@ class WireError(Exception):
 
 
 def encode(message: Message, body: bytes = b"") -> bytes:
-    header = json.dumps(message, separators=(",", ":")).encode("ascii")
+    header = to_json(message)
     return b"".join((_LENGTHS.pack(len(header), len(body)), header, body))
 
 
@@ -54,8 +59,8 @@ class Decoder:
 
 def _parse(header: bytearray) -> Message:
     try:
-        message = json.loads(header.decode("ascii"))
-    except (ValueError, RecursionError):
+        message = from_json(header)
+    except ValueError:
         message = None
     if not isinstance(message, dict) or not isinstance(message.get("type"), str):
         raise WireError(f"expected a message, got {bytes(header[:80])!r}")

@@ -10,24 +10,30 @@ import atexit
 import contextlib
 import gc
 import importlib
-import importlib.machinery
 import io
+import itertools
 import json
 import os
 import runpy
 import socket
 import sys
 import threading
-import time
 import traceback
 import types
+import weakref
+from importlib.machinery import SourceFileLoader, SourcelessFileLoader
 from typing import Any
 
 # What DDP and the optimisers import on first use, which takes longer than torch itself.
 _WITH_TORCH = ("torch.distributed", "torch.nn.parallel", "torch.optim", "torch._dynamo")
+# The second is multiprocessing's, for the classes of the script that its workers send back.
+_MAIN = ("__main__", "__mp_main__")
 _CODE = (types.ModuleType, types.FunctionType, type)
 _STANDARD_LIBRARY = os.path.dirname(os.__file__)
 _preloaded_files: list[Any] = []
+_preloaded_modules: list[types.ModuleType] = []
+# An empty module, which marks a place in the order of sys.modules.
+_LAST_PRELOADED = "_sshlaunch_preloaded"
 _READ_THE_RANK = ("lightning", "pytorch_lightning", "lightning_fabric")
 
 
@@ -36,7 +42,7 @@ def warm_up(modules: list[str]) -> dict[str, Any]:
     gc.disable()
     for name in modules:
         try:
-            importlib.import_module(name)
+            preload(name)
         except BaseException as error:
             place = traceback.extract_tb(error.__traceback__)[-1]
             where = "" if place.filename.startswith("<") else f" ({place.filename}:{place.lineno})"
@@ -48,7 +54,7 @@ def warm_up(modules: list[str]) -> dict[str, Any]:
             }
     for name in _WITH_TORCH if "torch" in modules else ():
         with contextlib.suppress(Exception):
-            importlib.import_module(name)
+            preload(name)
     if "torch.distributed.rendezvous" in sys.modules:
         skip_the_back_off(sys.modules["torch.distributed.rendezvous"])
     warnings = [
@@ -57,18 +63,30 @@ def warm_up(modules: list[str]) -> dict[str, Any]:
         if name in sys.modules
     ][:1]
     # Or every rank would write what is in their buffers.
-    _preloaded_files.extend(open_files())
     flush(_preloaded_files)
-    # Libraries that are safe to fork end their threads at a fork.
-    os.waitpid(os.fork() or os._exit(0), 0)
-    if os.path.isdir("/proc/self/task") and len(os.listdir("/proc/self/task")) > 1:
+    if has_threads():
+        # Libraries that are safe to fork end their threads at a fork.
+        os.waitpid(os.fork() or os._exit(0), 0)
+    if has_threads():
         warnings.append(
             "--preload has started threads, which forked ranks will lack. If ranks hang, preload less"
         )
-    # So that the collector of each rank leaves these pages shared, and has little to do at exit.
-    gc.freeze()
+    prepare_to_leave()
     gc.enable()
     return {"warnings": warnings}
+
+
+def preload(name: str) -> None:
+    importlib.import_module(name)
+    # torch leaves no file open, and has half a million objects to look through.
+    if name.partition(".")[0] != "torch":
+        _preloaded_files.extend(open_files())
+    # So that the collector of each rank leaves these pages shared, and has little to do at exit.
+    gc.freeze()
+
+
+def has_threads() -> bool:
+    return os.path.isdir("/proc/self/task") and len(os.listdir("/proc/self/task")) > 1
 
 
 def skip_the_back_off(rendezvous: Any) -> None:
@@ -76,13 +94,8 @@ def skip_the_back_off(rendezvous: Any) -> None:
     create = getattr(rendezvous, "_create_c10d_store", None)
 
     def create_when_listening(hostname: str, port: int, rank: int, *args: Any, **kwargs: Any) -> Any:
-        deadline = time.monotonic() + 5
-        while rank != 0 and time.monotonic() < deadline:
-            try:
-                socket.create_connection((hostname, port), 1).close()
-                break
-            except OSError:
-                time.sleep(0.02)
+        if rank != 0:
+            HOOK["await_port"](hostname, port, 5)
         assert create is not None
         return create(hostname, port, rank, *args, **kwargs)
 
@@ -114,24 +127,45 @@ def native(fields: dict[str, Any]) -> dict[str, Any]:
 
 
 def serve(agent: socket.socket) -> dict[str, Any]:
-    """Returns only in a rank. It forks twice, so that the rank's parent is the agent."""
+    """Returns only in a rank.
+
+    One middle process forks an attempt's ranks and then ends, which makes them the agent's children. They
+    wait for that, so that a script never sees its parent change.
+    """
     while True:
         order, fds = receive(agent)
+        gate, latch = os.pipe()
         middle = os.fork()
         if middle == 0:
-            if os.fork():
-                os._exit(0)
+            os.close(latch)
+            order = fork_ranks(agent, order, fds)
+            os.read(gate, 1)
+            os.close(gate)
+            return order
+        close([gate, *fds])
+        os.waitpid(middle, 0)
+        os.close(latch)
+
+
+def fork_ranks(agent: socket.socket, order: dict[str, Any], fds: list[int]) -> dict[str, Any]:
+    """One for each order, up to an empty one. Returns only in a rank."""
+    while order:
+        if os.fork() == 0:
             os.setsid()
             for target, fd in enumerate(fds, 1):
                 os.dup2(fd, target)
-        else:
-            os.waitpid(middle, 0)
-        for fd in fds:
-            os.close(fd)
-        if middle == 0:
+            close(fds)
             agent.sendall(b'{"pid":%d}\n' % os.getpid())
             agent.close()
-            return dict(order)
+            return order
+        close(fds)
+        order, fds = receive(agent)
+    os._exit(0)
+
+
+def close(fds: list[int]) -> None:
+    for fd in fds:
+        os.close(fd)
 
 
 def become_fresh(env: dict[str, str], first_env: dict[str, str]) -> None:
@@ -144,10 +178,17 @@ def become_fresh(env: dict[str, str], first_env: dict[str, str]) -> None:
         loaded["torch"].default_generator.seed()
     if "multiprocessing" in loaded:
         loaded["multiprocessing"].current_process().authkey = os.urandom(32)
-    hook: dict[str, Any] = {"__name__": "hook"}
-    with open(os.path.join(HERE, "hook", "sitecustomize.py")) as file:
-        exec(file.read(), hook)
-    hook["install"](HERE)
+    HOOK["install"](HERE)
+
+
+def prepare_to_leave() -> None:
+    """Do once what would have each rank copy pages as it exits."""
+    _preloaded_modules.extend(users_modules())
+    sys.modules[_LAST_PRELOADED] = types.ModuleType(_LAST_PRELOADED)
+    for finaliser in list(getattr(weakref.finalize, "_registry", ())):
+        # All that these do is to take operators out of torch's tables.
+        if getattr((finaliser.peek() or (None, None))[1], "__module__", None) == "torch.library":
+            finaliser.atexit = False
 
 
 def leave_quickly(ending: dict[str, Any]) -> None:
@@ -162,18 +203,24 @@ def leave_quickly(ending: dict[str, Any]) -> None:
     threading.excepthook = lambda _: None
     # Before, as the collector may close a file ahead of its buffer; after, for what finalisers write.
     flush(open_files() + _preloaded_files)
-    for module in [sys.modules["__main__"], *reversed(list(sys.modules.values()))]:
-        names = vars(module) if type(module) is types.ModuleType else {}
-        if is_users(names.get("__file__")):
-            # The latest first, and only data, so that a finaliser still finds what it was written with.
-            for name in reversed(list(names)):
-                if not name.startswith("__") and not issubclass(type(names.get(name)), _CODE):
-                    names.pop(name, None)
+    for module in [sys.modules["__main__"], *users_modules(), *_preloaded_modules]:
+        names = vars(module)
+        # The latest first, and only data, so that a finaliser still finds what it was written with.
+        for name in reversed(list(names)):
+            if not name.startswith("__") and not issubclass(type(names.get(name)), _CODE):
+                names.pop(name, None)
     gc.collect()
     flush([*open_files(), *_preloaded_files, sys.stdout, sys.stderr])
     with contextlib.suppress(Exception):
         importlib.import_module("ctypes").CDLL(None).fflush(None)
     os._exit(ending["status"])
+
+
+def users_modules() -> list[types.ModuleType]:
+    """The latest first, back to the preloaded ones."""
+    names = list(itertools.takewhile(_LAST_PRELOADED.__ne__, reversed(sys.modules)))
+    found = (sys.modules.get(name) for name in names if name not in _MAIN)
+    return [one for one in found if type(one) is types.ModuleType and is_users(vars(one).get("__file__"))]
 
 
 def is_users(path: object) -> bool:
@@ -202,34 +249,35 @@ def first_folder(words: list[str]) -> str:
     if words[0] == "-m":
         return os.getcwd()
     script = words[words[0] == "--"]
-    return os.path.dirname(os.path.realpath(script)) if is_source(script) else os.path.abspath(script)
+    return os.path.dirname(os.path.realpath(script)) if is_file(script) else os.path.abspath(script)
 
 
 def arguments(words: list[str]) -> list[str]:
     return ["-m", *words[2:]] if words[0] == "-m" else words[words[0] == "--" :]
 
 
-def is_source(script: str) -> bool:
+def is_file(script: str) -> bool:
     return not (os.path.isdir(script) or script.endswith((".zip", ".pyz")))
 
 
 def prepare_main(command: list[str]) -> tuple[types.CodeType, dict[str, Any]]:
     """The code to run, in a new `__main__`, as the interpreter would for this command."""
     words = command[2:]
-    main = sys.modules["__main__"] = types.ModuleType("__main__")
+    main = types.ModuleType("__main__")
+    sys.modules.update({name: main for name in _MAIN if name in sys.modules})
     vars(main).update(__builtins__=__builtins__, __annotations__={})
     vars(sys).update(orig_argv=command)
     sys.path[0] = first_folder(words)
     sys.argv[:] = arguments(words)
-    if words[0] == "-m" or not is_source(sys.argv[0]):
+    if words[0] == "-m" or not is_file(sys.argv[0]):
         call = (words[1], True) if words[0] == "-m" else ("__main__", False)
         return compile(f"runpy._run_module_as_main{call!a}", "<frozen runpy>", "exec"), {"runpy": runpy}
     path = os.path.join(os.getcwd(), sys.argv[0]) if sys.version_info >= (3, 9) else sys.argv[0]
-    vars(main).update(
-        __file__=path, __cached__=None, __loader__=importlib.machinery.SourceFileLoader("__main__", path)
-    )
-    with open(path, "rb") as file:
-        return compile(file.read(), path, "exec", dont_inherit=True), vars(main)
+    compiled = path.endswith(".pyc")
+    loader = (SourcelessFileLoader if compiled else SourceFileLoader)("__main__", path)
+    vars(main).update(__file__=path, __cached__=None, __loader__=loader)
+    code = compiled and loader.get_code("__main__")
+    return code or compile(loader.get_data(path), path, "exec", dont_inherit=True), vars(main)
 
 
 if __name__ == "__main__":
@@ -242,6 +290,8 @@ if __name__ == "__main__":
     _ending: dict[str, Any] = {}
     atexit.register(leave_quickly, _ending)
     _wanted = receive(_agent)[0]
+    HOOK: dict[str, Any] = {"__name__": "hook"}
+    exec(_wanted["hook"], HOOK)
     sys.path[0] = first_folder(sys.argv[1:])
     # A script of our own lies in the agent's folder, and the user's modules do not.
     sys.path[0] = os.getcwd() if sys.path[0] == os.path.realpath(HERE) else sys.path[0]

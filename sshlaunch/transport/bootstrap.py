@@ -35,6 +35,7 @@ _WATCH = (
     ") >&8 2>/dev/null 8>&- & echo $!); } 8>&1"
 )
 _SETUP_ENDED = "sshlaunch-setup-ended"
+_DEFINE_NEWLINE = "sshlaunch_nl=$(printf '\\nx'); sshlaunch_nl=${sshlaunch_nl%x}"
 
 
 @dataclass(frozen=True)
@@ -135,7 +136,6 @@ def _explain(startup: Startup, ended: bool, said: str, timeout: float) -> str:
 
 def _shell_line(startup: Startup) -> str:
     steps = [
-        "sshlaunch_nl=$(printf '\\nx'); sshlaunch_nl=${sshlaunch_nl%x}",
         f"cd -- {_path(startup.folder)} 2>/dev/null",
         *(_setup_steps(startup.setup) if startup.setup else []),
         f"set -- {_path(startup.python)}",
@@ -143,7 +143,8 @@ def _shell_line(startup: Startup) -> str:
     ]
     # The wrapper is shell text by design, so that `-v $HOME:$HOME` works.
     start = f'exec {(startup.wrap or "").strip()} "$1" -X utf8 -c {_quote(_START_PYTHON)}'
-    return "; ".join([*steps, f"eval {_quote(start)}"])
+    line = "; ".join([*steps, f"eval {_quote(start)}"])
+    return f"{_DEFINE_NEWLINE}; {line}" if "$sshlaunch_nl" in line else line
 
 
 def _setup_steps(setup: str) -> list[str]:

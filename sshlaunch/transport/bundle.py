@@ -18,7 +18,7 @@ _LOADER = """
 if sys.version_info < (3, 8):
     sys.exit("%s is Python %d.%d, and 3.8 or later is needed" % ((sys.executable,) + sys.version_info[:2]))
 sys.path[:] = [entry for entry in sys.path if entry]
-import importlib.machinery, marshal, os, zlib
+import marshal, os, zlib
 data = b""
 while len(data) < SIZE:
     data += os.read(0, SIZE - len(data)) or sys.exit()
@@ -27,12 +27,12 @@ del data
 class Shipped:
     def find_spec(self, name, path=None, target=None):
         if name.split(".")[0] == "sshlaunch_agent":
-            return importlib.machinery.ModuleSpec(name, self, is_package="." not in name)
+            return type(sys.__spec__)(name, self, is_package="." not in name)
     def create_module(self, spec):
         pass
     def exec_module(self, module):
         name = module.__name__.partition(".")[2] or "__init__"
-        if version == (sys.implementation.cache_tag, sys.version_info[3]) and version[1] == "final":
+        if name in compiled and version == (sys.implementation.cache_tag, sys.version_info[3]):
             exec(marshal.loads(compiled[name]), vars(module))
         else:
             exec(compile(sources[name], "<agent>/%s.py" % name, "exec"), vars(module))
@@ -42,6 +42,8 @@ keeper.main(SETTINGS, sources)
 """
 # Every Python since 3.4 reads strings and bytes in this version of the format.
 _MARSHAL_VERSION = 4
+# Scripts, and what few launches import. Their byte code would cost every launch a round trip.
+_AS_SOURCE_ONLY = {"hook", "shim", "zygote", "blobs", "health", "manifest", "pull", "stacks", "sync", "tree"}
 _packing = threading.Lock()
 
 
@@ -59,7 +61,10 @@ def _modules() -> bytes:
     files = sorted(Path(agent.__file__).parent.glob("*.py"))
     sources = {file.stem: file.read_text("utf-8") for file in files}
     compiled = {
-        file.stem: marshal.dumps(SourceFileLoader(file.stem, str(file)).get_code(file.stem)) for file in files
+        file.stem: marshal.dumps(SourceFileLoader(file.stem, str(file)).get_code(file.stem))
+        for file in files
+        if file.stem not in _AS_SOURCE_ONLY
     }
-    version = (sys.implementation.cache_tag, sys.version_info[3])
+    # Before a final release, byte code changes without a change of tag.
+    version = (sys.implementation.cache_tag, "final") if sys.version_info[3] == "final" else None
     return zlib.compress(marshal.dumps((version, sources, compiled), _MARSHAL_VERSION), 1)

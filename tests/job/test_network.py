@@ -108,3 +108,23 @@ def test_the_port_is_free_for_a_script_to_bind_plainly(cluster, launch, script):
         "import os, socket\nos.environ['RANK'] == '0' and socket.socket().bind(('', int(os.environ['MASTER_PORT'])))"
     )
     assert launch.run(*DIRECT, path, on=cluster).returncode == 0
+
+
+def test_torchrun_waits_for_a_late_master_without_torchs_back_off(make_cluster, launch, script, tmp_path):
+    # The master's torchrun starts only once the other has asked for the port three times, from Python.
+    site = """
+        import os, sys, time
+        def note(event, args):
+            if event == "socket.connect" and args[1][1] == int(os.environ["MASTER_PORT"]):
+                with open("asked", "a") as file:
+                    file.write(".")
+        if "torch.distributed.run" in sys.orig_argv:
+            sys.addaudithook(note)
+            while os.environ["NODE_RANK"] == "0" and os.path.getsize("asked") < 3:
+                time.sleep(0.01)
+    """
+    script(site, "site/sitecustomize.py")
+    (tmp_path / "asked").touch()
+    found = reports(launch("--env", "PYTHONPATH=site", script(REPORT), on=make_cluster(2)))
+    assert [rank["env"]["PYTHONPATH"] for rank in found] == ["site", "site"]
+    assert found[0]["env"].keys() == found[1]["env"].keys()

@@ -3,6 +3,7 @@
 import gzip
 import json
 import os
+import py_compile
 import signal
 import sys
 
@@ -16,12 +17,15 @@ LOOKS = REPORT.replace(
 
 
 @pytest.mark.parametrize(
-    "program", [["code/train.py"], ["-m", "pkg.train"], ["app"]], ids=["script", "module", "folder"]
+    "program",
+    [["code/train.py"], ["-m", "pkg.train"], ["app"], ["train.pyc"]],
+    ids=["script", "module", "folder", "compiled"],
 )
-def test_a_forked_rank_sees_what_a_fresh_one_sees(make_cluster, launch, script, program):
+def test_a_forked_rank_sees_what_a_fresh_one_sees(make_cluster, launch, script, tmp_path, program):
     hosts = make_cluster(1, slots=2, env={"LC_ALL": "C", "PYTHONCOERCECLOCALE": "0", "PYTHONUTF8": "0"})
     for name in ("code/train.py", "pkg/train.py", "app/__main__.py"):
-        script(LOOKS, name)
+        source = script(LOOKS, name)
+    py_compile.compile(source, tmp_path / "train.pyc")
     fresh, forked = (
         reports(launch(*how, "--env", "A=é", *program, "é", "", on=hosts)) for how in (DIRECT, WARM)
     )
@@ -102,21 +106,35 @@ def test_torch_ranks_have_their_own_seeds_and_threads_and_can_train(cluster, lau
     """)
     run = launch.run("--preload", "torch,numpy.random", "-w", "zeta:2", path, on=cluster)
     first, second = (json.loads(lines_of(run, rank)[0]) for rank in range(2))
-    assert run.returncode == 0 and "warning" not in run.err
+    assert run.returncode == 0 and "warning" not in run.err and "Traceback" not in run.err
     assert first[:3] == [True, 1, 600**3] and first[:4] == second[:4]
     assert all(one != other for one, other in zip(first[4], second[4], strict=True))
 
 
-def test_spawned_workers_find_the_script(launch, script):
+@pytest.mark.parametrize("modules", ["json", "multiprocessing"])
+def test_spawned_workers_find_the_script_and_send_its_classes_back(launch, script, modules):
     path = script("""
         import multiprocessing
-        def square(value):
-            return value * value
+        class Square:
+            def __init__(self, value):
+                self.area = value * value
         if __name__ == "__main__":
             with multiprocessing.get_context("spawn").Pool(1) as pool:
-                print(pool.map(square, [3]))
+                print(pool.apply_async(Square, [3]).get(30).area)
     """)
-    assert launch.run(*WARM, path).out == "[localhost:0] [9]\n"
+    run = launch.run("-q", "--preload", modules, path)
+    assert (run.out, run.err) == ("[localhost:0] 9\n", "")
+
+
+def test_every_rank_is_the_agents_child_from_its_first_line(launch, script):
+    path = script("""
+        import os
+        parent = os.getppid()
+        print(parent, b"zygote" in open(f"/proc/{parent}/cmdline", "rb").read())
+    """)
+    run = launch.run(*WARM, "--nproc-per-node", 6, path)
+    [line] = {lines_of(run, rank)[0] for rank in range(6)}
+    assert line.endswith(" False")
 
 
 def test_modules_are_imported_once_for_all_ranks_and_attempts(cluster, launch, script, tmp_path):
