@@ -71,6 +71,12 @@ def pdsh_exec(rig: Rig, command: str) -> list[str]:
     return ["pdsh", "-S", "-f", str(len(rig.names)), "-w", ",".join(rig.names), command]
 
 
+def pdsh_exec_as_paramiko(rig: Rig, command: str) -> list[str]:
+    """With the key exchange that sshlaunch's default transport uses, which is cheaper than OpenSSH's own."""
+    arguments = f"{rig.env['PDSH_SSH_ARGS_APPEND']} -o KexAlgorithms=curve25519-sha256"
+    return ["env", f"PDSH_SSH_ARGS_APPEND={arguments}", *pdsh_exec(rig, command)]
+
+
 def clush_exec(rig: Rig, command: str) -> list[str]:
     hosts = ["-f", str(len(rig.names)), "-w", ",".join(rig.names)]
     return ["clush", "-S", "--nostdin", f"--options=-F {rig.ssh_config}", *hosts, command]
