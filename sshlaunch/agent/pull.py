@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 
-from .tree import FILE, FOLDER, LINK, OURS, Entry, Tree, describe, portable_target
+from .tree import FILE, FOLDER, LINK, OURS, SPECIAL, Entry, Tree, describe, portable_target
 from .wire import Message
 
 # A page is what the supervisor holds, and what an interrupted pull loses.
@@ -24,6 +24,8 @@ def find(places: list[str]) -> Message:
             top = describe("", os.stat(place))
         except (FileNotFoundError, NotADirectoryError):
             continue
+        if top.kind == SPECIAL:
+            raise OSError(f"{place} is a device, pipe or socket. Name a file or a folder")
         _root = os.path.abspath(place) if ".." not in place.split("/") else os.path.realpath(place)
         unreadable = _list(top)
         size = sum(entry.size for entry in _entries)

@@ -3,7 +3,7 @@
 from sshlaunch.hosts.filters import select
 from sshlaunch.hosts.hostfile import parse_hosts, read_hostfile
 from sshlaunch.hosts.pool import Host, ResourcePool
-from sshlaunch.hosts.ranges import expand, fold, fold_numbers, parse_numbers
+from sshlaunch.hosts.ranges import expand, fold, fold_numbers, name_ranks, parse_numbers
 
 __all__ = [
     "Host",
@@ -11,6 +11,7 @@ __all__ = [
     "expand",
     "fold",
     "fold_numbers",
+    "name_ranks",
     "parse_hosts",
     "parse_numbers",
     "read_hostfile",

@@ -105,6 +105,11 @@ def fold_numbers(numbers: Iterable[int]) -> str:
     return _join_runs(str(number) for number in set(numbers))
 
 
+def name_ranks(ranks: Iterable[int]) -> str:
+    ranks = set(ranks)
+    return f"rank{'s' * (len(ranks) > 1)} {fold_numbers(ranks)}"
+
+
 def _join_runs(numbers: Iterable[str]) -> str:
     runs: list[list[str]] = []
     for digits in sorted(numbers, key=lambda digits: (len(digits), digits)):

@@ -5,19 +5,21 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping
 
 from ..hosts import Host, fold
+from ..spec import GroupSpec
 from .facts import Facts, device_list
 from .plan import slots_of
 
 
 def problems(
-    host: Host, facts: Facts, program: str | None, kind: str, interface: str | None, *, needs_torch: bool
+    host: Host, facts: Facts, program: str | None, kind: str, spec: GroupSpec, *, needs_torch: bool
 ) -> Iterator[str]:
     found, python = facts.inspection, facts.login.python
     if not found.folder_exists:
         yield f"there is no folder {found.folder}. Ship yours with --sync, or name another with --workdir"
     elif program is not None and not found.program_found:
+        ship = "" if spec.sync else ", or ship it with --sync"
         yield {
-            "script": f"there is no script {program} in {found.folder}. Check the path, or ship it with --sync",
+            "script": f"there is no script {program} in {found.folder}. Check the path{ship}",
             "module": f"{python} finds no module {program} from {found.folder}. Check the name and --python",
             "program": f"there is no executable {program}. One in the working folder is written ./NAME",
         }[kind]
@@ -27,7 +29,7 @@ def problems(
     elif needs_torch and str(found.torch).startswith(("0.", "1.")):
         yield f"{python} has torch {found.torch}, and 2.0 or later is needed. Upgrade, or use --launcher direct"
     names = dict.fromkeys(name for name, _ in facts.login.interfaces)
-    for name in (host.interface or interface or "").split(","):
+    for name in (host.interface or spec.interface or "").split(","):
         if name and names and name not in names:
             yield f"no interface {name} has an address here. There are: {', '.join(names)}"
     yield from _device_problems(host, facts)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from .. import tracebacks
 from ..events import Outcome, Problem, RankExited
-from ..hosts import fold
+from ..hosts import fold, name_ranks
 from ..textfile import printable
 from . import hints, stacks
 from .folder import RunFolder
@@ -133,10 +133,8 @@ def _aftermath(outcome: Outcome, culprit: RankExited) -> list[str]:
     others = [ended for ended in outcome.exits if ended is not culprit]
     fell = [ended.rank for ended in others if ended.returncode and not ended.signalled]
     stopped = [ended.rank for ended in others if ended.signalled]
-    parts = [f"{stacks.name_ranks(fell)} also failed"] if fell else []
-    parts += (
-        [f"{stacks.name_ranks(stopped)} {'were' if len(stopped) > 1 else 'was'} stopped"] if stopped else []
-    )
+    parts = [f"{name_ranks(fell)} also failed"] if fell else []
+    parts += [f"{name_ranks(stopped)} {'were' if len(stopped) > 1 else 'was'} stopped"] if stopped else []
     return [f"after it: {'; '.join(parts)}"] if parts else []
 
 

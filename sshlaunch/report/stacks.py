@@ -4,20 +4,15 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 
 from ..events import Stack
-from ..hosts import fold_numbers
+from ..hosts import name_ranks
 
 _LIBRARY = re.compile(r"[/\\](site|dist)-packages[/\\]|[/\\]lib[/\\]python\d|^<")
 # Decorators' frames, which stand between a call and the function that was called.
 _PLUMBING = re.compile(r"_?(wrapper|wrapped|inner|decorate_context|_call_impl|_wrapped_call_impl|__call__)")
 _GROUPS, _FRAMES = 4, 8
-
-
-def name_ranks(ranks: Iterable[int]) -> str:
-    ranks = list(ranks)
-    return f"rank{'s' * (len(ranks) > 1)} {fold_numbers(ranks)}"
 
 
 def describe(stacks: Mapping[int, Stack]) -> list[str]:

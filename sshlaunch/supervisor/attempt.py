@@ -24,7 +24,7 @@ from ..events import (
     Stack,
     StateChanged,
 )
-from ..hosts import fold, fold_numbers
+from ..hosts import fold, name_ranks
 from ..plan.plan import Node, Plan
 from ..spec import ClusterSpec
 from ..transport.bootstrap import last_lines
@@ -294,9 +294,8 @@ class Attempt:
             heard = [
                 link.label for link in self._nodes if link in self._busy and not self._fleet.is_silent(link)
             ]
-            ranks = f"rank{'s' * (len(self._running) > 1)} {fold_numbers(self._running)}"
             if self._running or (heard and self._spec.grace):
-                whom = ranks if self._running else f"what the ranks left on {fold(heard)}"
+                whom = name_ranks(self._running) if self._running else f"what the ranks left on {fold(heard)}"
                 self._emit(Notice("warning", f"sending SIGKILL to {whom}{when}"))
             self._order("kill")
             self._later(_LAST_WORD, lambda: self._give_up(self._busy))

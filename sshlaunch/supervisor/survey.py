@@ -45,7 +45,7 @@ async def survey(
     facts, unanswered = await fleet.each("checking", links, inspect, CHECK_LIMIT)
     failures += unanswered
     for host, found in facts.items():
-        texts = checks.problems(host, found, program, kind, spec.interface, needs_torch=needs_torch)
+        texts = checks.problems(host, found, program, kind, spec, needs_torch=needs_torch)
         failures += [(host, Unfit(text)) for text in texts]
     _show_interpreters(fleet, request, facts)
     for text in checks.differences(facts, program):

@@ -67,4 +67,4 @@ def _modules() -> bytes:
     }
     # Before a final release, byte code changes without a change of tag.
     version = (sys.implementation.cache_tag, "final") if sys.version_info[3] == "final" else None
-    return zlib.compress(marshal.dumps((version, sources, compiled), _MARSHAL_VERSION), 1)
+    return zlib.compress(marshal.dumps((version, sources, compiled), _MARSHAL_VERSION), 4)

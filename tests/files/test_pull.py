@@ -60,6 +60,13 @@ def test_a_path_that_no_host_has_is_a_failure(pull, remote, dest):
     assert not os.listdir(dest.path)
 
 
+def test_a_path_that_is_neither_file_nor_folder_is_a_failure(pull, remote, dest):
+    os.mkfifo(remote / "pipe")
+    run = pull("pipe").wait()
+    assert run.returncode == 255 and "pipe is a device, pipe or socket" in run.err
+    assert not os.listdir(dest.path)
+
+
 def test_a_host_that_is_down_stops_no_other(make_cluster, launch, remote, dest):
     hosts = make_cluster(2)
     hosts["node1"].stop()

@@ -162,6 +162,16 @@ def test_a_script_that_is_ignored_is_named(sync, project):
     assert "--sync does not ship train.py: it is ignored" in run.err
 
 
+def test_a_script_that_is_missing_is_not_blamed_on_a_missing_sync(sync):
+    run = sync(script="typo.py").wait()
+    assert run.returncode == 255 and "no script typo.py" in run.err and "with --sync" not in run.err
+
+
+def test_modules_are_preloaded_from_the_copy(sync, project, copy):
+    project.write({"heavy.py": "", "train.py": "import sys; print(sys.modules['heavy'].__file__)"})
+    assert lines_of(succeeded(sync("--preload", "heavy")), 0) == [str(copy / "heavy.py")]
+
+
 def test_a_folder_that_cannot_be_made_fails_that_host(sync, copy):
     copy.write({"file": ""})
     run = sync("--workdir", copy / "file/below").wait()

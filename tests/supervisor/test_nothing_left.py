@@ -4,7 +4,7 @@ import signal
 
 import pytest
 from support import wait_for
-from support.scripts import DIRECT, FAMILY, LAUNCHERS, ready, running
+from support.scripts import DIRECT, FAMILY, LAUNCHERS, ready, reset_connection, running
 
 SHORT = ("--lost-timeout", 10, "--grace", 5)
 
@@ -59,8 +59,7 @@ def test_after_a_cable_is_cut(job, network, launcher, cut):
     assert run.err.index("alpha: silent") < run.err.index("alpha was lost")
     wait_for(lambda: running(network) == [], 30)
     # sshd itself holds on to a connection until TCP gives up.
-    for process in network["alpha"].processes():
-        process.kill()
+    reset_connection(network["alpha"])
 
 
 def test_after_success(job, network, tmp_path):
