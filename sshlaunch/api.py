@@ -132,6 +132,7 @@ def _start(spec: JobSpec) -> Job:
 
 
 def _refuse_nesting(allowed: bool) -> None:
+    # LOCAL_RANK too: Kubernetes operators give the other two to a whole node, which may well launch.
     if not allowed and {"RANK", "LOCAL_RANK", "WORLD_SIZE"} <= os.environ.keys():
         raise SshlaunchError(
             f"this process is rank {os.environ['RANK']} of a job already, so launching here could repeat for "

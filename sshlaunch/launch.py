@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import re
 import shlex
@@ -17,7 +18,7 @@ from .report.console import Style
 from .run import Run
 from .spec import ClusterSpec, CommandSpec, FunctionSpec, JobOptions, JobSpec
 from .supervisor.check import run_check
-from .supervisor.command import run_command
+from .supervisor.command import run_exec
 from .supervisor.function import FunctionCall
 from .supervisor.job import Cargo, run_job
 from .supervisor.pull import pull
@@ -59,6 +60,9 @@ def start_check(
 ) -> Run:
     spec = JobSpec("all_reduce.py", launcher="direct", hang_timeout=_CHECK_PATIENCE, **values)
     request = read_job(spec, scripts.source("all_reduce"))
+    if request.source.route == "local":
+        alone = ("info", "no hosts are named, so this checks only this machine. -H FILE names them")
+        request = dataclasses.replace(request, notes=(*request.notes, alone))
     return Run(
         request, functools.partial(run_check, request, program, findings, show), None, Style(frozenset())
     )
@@ -74,7 +78,7 @@ def start_command(spec: CommandSpec) -> Run:
     program, *args = stored_arguments(re.findall(r"""(?:[^\s'"]|'[^']*'|"[^"]*"|['"])+""", command))
     about = {"kind": "exec", "program": program, "args": args, "launcher": None, "hosts": list(request.pool)}
     style = Style(by_host=True, fold=spec.fold)
-    return Run(request, functools.partial(run_command, request, command), about, style)
+    return Run(request, functools.partial(run_exec, request, command), about, style)
 
 
 def start_pull(spec: ClusterSpec, path: str, destination: str) -> Run:

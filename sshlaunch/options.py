@@ -45,8 +45,8 @@ class Option(Field):
     ) -> None:
         super().__init__(default)
         self.group = group
-        self.check = each(check) if repeat else check
         self.flags, self.metavar = split_usage(usage)
+        self.check = each(check, pairs="=" in self.metavar) if repeat else check
         self.text = text
         self.repeat = repeat
 
@@ -206,14 +206,14 @@ def choice(*names: str) -> Check:
     return check
 
 
-def each(check: Check) -> Check:
-    """One value or several. A mapping stands for its NAME=VALUE pairs."""
+def each(check: Check, *, pairs: bool) -> Check:
+    """One value or several. With `pairs`, a mapping stands for its NAME=VALUE pairs."""
 
     def check_each(value: Any) -> tuple[object, ...]:
-        if isinstance(value, Mapping):
+        if pairs and isinstance(value, Mapping):
             if any("=" in str(name) for name in value):
                 raise ValueError("names without '='")
             value = [name if item is None else f"{name}={word(item)}" for name, item in value.items()]
-        return tuple(map(check, value if isinstance(value, list | tuple) else [value]))
+        return tuple(map(check, value if isinstance(value, list | tuple | range) else [value]))
 
     return check_each

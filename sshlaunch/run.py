@@ -12,6 +12,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from . import control, signals
+from .errors import SshlaunchError
 from .events import Notice, Outcome
 from .plan.request import Request
 from .report import diagnosis
@@ -125,9 +126,12 @@ class Run:
             self.summary = report.summary
         except BaseException as error:
             self._error = error
+            self._outcome = Outcome("unfit", 2 if isinstance(error, SshlaunchError) else 1)
+            report = diagnosis.Report(str(error), str(error))
         finally:
             try:
-                self._reporter.close(self._outcome, report)
+                # An error is the caller's to show.
+                self._reporter.close(self._outcome, report, show=self._error is None)
             finally:
                 self._held.close()
                 atexit.unregister(self._stop_at_exit)

@@ -28,9 +28,9 @@ class ClusterSpec(Spec):
         "the hosts, in rank order; a line reads `name slots=8`")
     hosts: str | Sequence[str] = option((), HOSTS, text, "-w --hosts LIST",
         "the hosts without a file: 'node[1-4]:8,big:2'", repeat=True)
-    include: str | None = option(None, HOSTS, text, "-i --include FILTER",
-        "use only these: 'a@b:0,2' is all of a, and devices 0 and 2 of b")
-    exclude: str | None = option(None, HOSTS, text, "-e -x --exclude FILTER", "leave these out")
+    include: str | Sequence[str] = option((), HOSTS, text, "-i --include FILTER",
+        "use only these: 'a@b:0,2' is all of a, and devices 0 and 2 of b", repeat=True)
+    exclude: str | Sequence[str] = option((), HOSTS, text, "-e -x --exclude FILTER", "leave these out", repeat=True)
     num_nodes: int | None = option(None, HOSTS, integer(1, 10**6), "--num-nodes --nnodes N",
         "use the first N hosts")
     nnodes: int | None = alias("num_nodes")

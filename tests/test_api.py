@@ -144,6 +144,8 @@ def test_bad_arguments_fail_before_anything_starts(hosts, script):
         launch_dist(path, epochs=3)
     for bad, message in [
         ({"args": "--epochs 3"}, "a list of words"),
+        ({"args": {"lr": 0.1}}, "not a dict"),
+        ({"hparams": {"lr": 0.1}}, "--hparams: expected strings, numbers or paths, not dict"),
         ({"args": [None]}, "not NoneType"),
         ({"args": ["a\0b"]}, "NUL"),
         ({"grace": -1}, "--grace"),

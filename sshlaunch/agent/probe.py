@@ -28,8 +28,11 @@ _LIKELY_PYTHONS = (
 )
 
 
-def inspect(folder: str, env: dict[str, str], kind: str, program: str | None) -> Message:
-    """Look at the host as a rank with these variables would see it. `kind` is script, module or program."""
+def inspect(folder: str, env: dict[str, str], kind: str, program: str | None, their_python: str) -> Message:
+    """Look at the host as a rank with these variables would see it. `kind` is script, module or program.
+
+    `their_python` is the launching side's interpreter, which this host may have too.
+    """
     environ = {**os.environ, **env}
     folder = os.path.abspath(os.path.expanduser(folder))
     search = search_path(folder, environ)
@@ -41,7 +44,7 @@ def inspect(folder: str, env: dict[str, str], kind: str, program: str | None) ->
         "program_found": path is not None,
         "checksum": _checksum(path) if path and (kind != "program" or "/" in str(program)) else None,
         "torch": torch,
-        "other_pythons": [] if torch else _pythons_with_torch(folder),
+        "other_pythons": [] if torch else _pythons_with_torch(folder, their_python),
         "gpus": gpus.count(environ),
     }
 
@@ -109,10 +112,11 @@ def _checksum(path: str) -> int | None:
     return None
 
 
-def _pythons_with_torch(folder: str) -> list[str]:
+def _pythons_with_torch(folder: str, their_python: str) -> list[str]:
     import glob
 
     places = {"folder": glob.escape(folder), "home": glob.escape(os.path.expanduser("~"))}
     found = {python for pattern in _LIKELY_PYTHONS for python in glob.glob(pattern.format(**places))}
     torch = "/../../lib/python*/site-packages/torch"
-    return sorted(python for python in found if glob.glob(os.path.normpath(glob.escape(python) + torch)))[:8]
+    ordered = [*filter(os.path.exists, [their_python]), *sorted(found - {their_python})]
+    return [python for python in ordered if glob.glob(os.path.normpath(glob.escape(python) + torch))][:8]

@@ -51,7 +51,7 @@ def exec_command(values: dict[str, Any], words: list[str]) -> int:
 
 def pull_command(values: dict[str, Any], words: list[str]) -> int:
     if len(words) not in (1, 2) or not all(words) or words[-1].startswith("-"):
-        raise InputError("expected `sshlaunch pull [OPTIONS] PATH [DEST]`, with the options first")
+        raise InputError("expected `sshlaunch pull [OPTIONS] PATH [DEST]`. See `sshlaunch pull --help`")
     return _finish(launch.start_pull(ClusterSpec(**values), words[0], [*words, "."][1])).returncode
 
 

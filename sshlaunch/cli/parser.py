@@ -184,6 +184,10 @@ def _refuse_unknown(parser: argparse.ArgumentParser, flag: str) -> NoReturn:
 
     from ..textfile import printable
 
+    if parser.prog == "sshlaunch":
+        for flags, cure in texts.FOREIGN_FLAGS.items():
+            if flag in flags.split():
+                raise InputError(f"there is no option {flag}. {cure}")
     known = parser._option_string_actions
     close = [name for name in known if name.startswith(flag)] or difflib.get_close_matches(
         flag, known, 1, 0.7

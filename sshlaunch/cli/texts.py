@@ -90,3 +90,10 @@ STOP = Text(
   sshlaunch stop
   sshlaunch stop 3fa91c""",
 )
+
+# Of torchrun and mpirun.
+FOREIGN_FLAGS = {
+    "--standalone": "Drop it: with no hosts named, the job runs on this machine",
+    "--rdzv-backend --rdzv-endpoint --rdzv-id --rdzv-conf": "Drop it: sshlaunch arranges the rendezvous",
+    "-n -np --np": "Each host gets its slots, or --nproc-per-node",
+}

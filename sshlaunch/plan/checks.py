@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 
 from ..hosts import Host, fold
 from ..spec import GroupSpec
+from . import slips
 from .facts import Facts, device_list
 from .plan import slots_of
 
@@ -17,11 +18,16 @@ def problems(
     if not found.folder_exists:
         yield f"there is no folder {found.folder}. Ship yours with --sync, or name another with --workdir"
     elif program is not None and not found.program_found:
-        ship = "" if spec.sync else ", or ship it with --sync"
+        path = slips.meant_by(program) or "Check the path" + ("" if spec.sync else ", or ship it with --sync")
+        mode = (
+            "Check the path, and `chmod +x` it"
+            if "/" in program
+            else "One in the working folder is written ./NAME"
+        )
         yield {
-            "script": f"there is no script {program} in {found.folder}. Check the path{ship}",
+            "script": f"there is no script {program} in {found.folder}. {path}",
             "module": f"{python} finds no module {program} from {found.folder}. Check the name and --python",
-            "program": f"there is no executable {program}. One in the working folder is written ./NAME",
+            "program": f"there is no executable {program}. {mode}",
         }[kind]
     if needs_torch and found.torch is None:
         others = f" These have it: {', '.join(found.other_pythons)}" if found.other_pythons else ""

@@ -92,7 +92,7 @@ def seats_for(request: JobRequest, facts: Mapping[Host, Facts]) -> list[Seat]:
 def make_plan(
     request: JobRequest, seats: Sequence[Seat], meeting: Meeting, run_id: str, attempt: int = 0
 ) -> Plan:
-    job = _Job(request, [seat.slots for seat in seats], meeting, run_id, attempt)
+    job = _Planner(request, [seat.slots for seat in seats], meeting, run_id, attempt)
     nodes = [
         job.node(index, seat.host, seat.facts) for index, seat in enumerate(seats) if seat.host and seat.facts
     ]
@@ -120,7 +120,7 @@ def _in_scratch(scratch: str, name: str) -> str:
 
 
 @dataclass(frozen=True)
-class _Job:
+class _Planner:
     request: JobRequest
     slots: Sequence[int]
     meeting: Meeting

@@ -6,27 +6,26 @@ import contextlib
 import os
 import shlex
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from typing import Generic, TypeVar
 
 from .. import hosts, options
 from ..errors import InputError
 from ..hosts import Host, ResourcePool
 from ..spec import ClusterSpec, JobSpec, as_tuple
-from . import environment, hparams
+from . import conventions, environment, hparams, slips
 from .copy import copy_folder, path_in_copy
 from .launchers import LAUNCHERS
 from .sources import Source, find_source
 
-Spec = TypeVar("Spec", bound=ClusterSpec, covariant=True)
+_Spec_co = TypeVar("_Spec_co", bound=ClusterSpec, covariant=True)
 _S = TypeVar("_S", bound=ClusterSpec)
-_CONFIG_OPTION = "--training_script_config"
 
 
 @dataclass(frozen=True, repr=False)
-class Request(Generic[Spec]):
-    spec: Spec
+class Request(Generic[_Spec_co]):
+    spec: _Spec_co
     source: Source
     folder: str
     layers: environment.Layers
@@ -69,6 +68,8 @@ class JobRequest(Request[JobSpec]):
 
 def read_request(spec: _S, more_env_files: tuple[str, ...] = ()) -> Request[_S]:
     source = find_source(spec, os.environ)
+    if source.route == "ssh":
+        _check_ssh_files(spec)
     layers = environment.read_layers(spec, os.environ, more_env_files)
     notes = [("warning", text) for text in source.pool.warnings]
     notes += [("info", source.note)] if source.note else []
@@ -81,10 +82,10 @@ def read_job(spec: JobSpec, script_source: str | None = None) -> JobRequest:
     if not script:
         raise InputError("the script's name is empty. Give the path of your training script")
     if LAUNCHERS[spec.launcher].flagai:
-        spec = _without_flagai_defaults(spec)
+        spec = conventions.without_flagai_defaults(spec)
     if spec.sync and not script_source:
         spec = spec.replace(training_script=path_in_copy(script, _current_folder()))
-    base = read_request(spec, _deepspeed_env())
+    base = read_request(spec, conventions.deepspeed_env_files())
     notes = list(base.notes)
     if base.source.route == "local" and not (spec.wrap or spec.setup or spec.sync or script_source):
         _check_local_program(spec, script, base.folder_on(base.pool.hosts[0]))
@@ -97,7 +98,9 @@ def read_job(spec: JobSpec, script_source: str | None = None) -> JobRequest:
         raise InputError("--hparams-style file has no file to pass. Add --hparams FILE")
     args, remarks = ([], []) if as_file else hparams.to_arguments(values, spec.hparams_style)
     notes += [("info", text) for text in remarks]
-    args += _with_config_files(as_words(spec.training_script_paras, "training_script_paras", split=True))
+    args += conventions.with_config_files(
+        as_words(spec.training_script_paras, "training_script_paras", split=True)
+    )
     args += as_words(spec.training_paras, "training_paras", split=True) + as_words(spec.args, "args")
     return JobRequest(
         **{**vars(base), "notes": tuple(notes)},
@@ -124,6 +127,8 @@ def as_words(given: str | Sequence[object] | None, name: str, *, split: bool = F
             if not split:
                 raise ValueError("a list of words, such as ['--epochs', '3'], rather than one string")
             given = shlex.split(given)
+        if isinstance(given, Mapping | Set | bytes):
+            raise ValueError(f"a list of words, such as ['--epochs', '3'], not a {type(given).__name__}")
         return [options.word(word) for word in given or ()]
     except (ValueError, TypeError) as error:
         raise InputError(f"{name}: expected {error if isinstance(error, ValueError) else 'a list'}") from None
@@ -137,48 +142,21 @@ def _modules(lists: Sequence[str]) -> tuple[str, ...]:
     return names
 
 
-def _with_config_files(given: list[str]) -> Iterator[str]:
-    """FlagAI's way to name a hyperparameter file among the script's arguments."""
-    words = iter(given)
-    for word in words:
-        name, joined, path = word.partition("=")
-        if name != _CONFIG_OPTION:
-            yield word
-            continue
-        path = path if joined else next(words, "")
-        if not path:
-            raise InputError(f"{_CONFIG_OPTION} needs the path of a JSON file after it")
-        yield from hparams.to_arguments(hparams.load_hparams([path]), "flagai")[0]
-
-
-def _without_flagai_defaults(spec: JobSpec) -> JobSpec:
-    """FlagAI's trainers pass these two values when their user chose nothing, and other callers leave them out."""
-    changes: dict[str, Any] = {}
-    if spec.hostfile == "hostfile" and (spec.num_nodes or 1) == 1 and not os.path.exists("hostfile"):
-        changes["hostfile"] = None
-    elif not (spec.hostfile or spec.hosts) and (spec.num_nodes or 1) > 1 and os.path.exists("hostfile"):
-        changes["hostfile"] = "hostfile"
-    if spec.master_addr == "localhost" and spec.num_nodes != 1:
-        changes["master_addr"] = None
-    return spec.replace(**changes)
-
-
-def _deepspeed_env() -> tuple[str, ...]:
-    name = os.environ.get("DS_ENV_FILE") or ".deepspeed_env"
-    paths = dict.fromkeys(
-        os.path.abspath(os.path.join(folder, name)) for folder in (os.path.expanduser("~"), ".")
-    )
-    found = tuple(path for path in paths if os.path.isfile(path))
-    if not found and os.environ.get("DS_ENV_FILE"):
-        raise InputError(f"DS_ENV_FILE names {name!r}, which is no file. Correct or unset the variable")
-    return found
+def _check_ssh_files(spec: ClusterSpec) -> None:
+    for flag, file in (("--ssh-config", spec.ssh_config), ("--ssh-key", spec.ssh_key)):
+        if file is not None and (flag, file) != ("--ssh-config", "none"):
+            path = os.path.expanduser(file)
+            if os.path.isdir(path) or not os.access(path, os.R_OK):
+                raise InputError(
+                    f"{flag}: {os.fspath(file)!r} is not a file that you can read. Check the path"
+                )
 
 
 def _check_local_program(spec: JobSpec, script: str, folder: str) -> None:
     path = os.path.join(os.path.expanduser(folder), script)
     if not (spec.module or spec.no_python or os.path.exists(path)):
         cure = "It is a program: add --no-python" if shutil.which(script) else "Check the path"
-        raise InputError(f"the script {script!r} is not in {folder}. {cure}")
+        raise InputError(f"the script {script!r} is not in {folder}. {slips.meant_by(script) or cure}")
 
 
 def _current_folder() -> str:

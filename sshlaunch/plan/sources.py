@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import os
 import shutil
 import socket
 from collections.abc import Mapping
@@ -14,6 +15,7 @@ from ..hosts import Host, ResourcePool
 from ..hosts.platforms import Platform, find_platform
 from ..hosts.schedulers import find_allocation
 from ..spec import ClusterSpec, GroupSpec, JobOptions, as_tuple
+from ..textfile import quoted
 
 _FIXED_PORT = 29500
 
@@ -51,10 +53,7 @@ class Source:
 
 
 def find_source(spec: ClusterSpec, environ: Mapping[str, str]) -> Source:
-    named = None
-    if spec.hostfile or spec.hosts:
-        text = ",".join(as_tuple(spec.hosts))
-        named = hosts.read_hostfile(spec.hostfile) if spec.hostfile else hosts.parse_hosts(text)
+    named = _named_hosts(spec)
     platform = find_platform(environ) if named is None and isinstance(spec, JobOptions) else None
     allocation = find_allocation(environ) if named is None and platform is None else None
     pool = named or (allocation.pool if allocation else None)
@@ -76,17 +75,28 @@ def find_source(spec: ClusterSpec, environ: Mapping[str, str]) -> Source:
     return Source(chosen, route, _spares(spec, pool, len(chosen)), note=note)
 
 
+def _named_hosts(spec: ClusterSpec) -> ResourcePool | None:
+    if not spec.hostfile:
+        return hosts.parse_hosts(",".join(as_tuple(spec.hosts))) if spec.hosts else None
+    # mpirun's -H takes a list.
+    if set(str(spec.hostfile)) & set(",[:") and not os.path.lexists(spec.hostfile):
+        raise InputError(f"there is no hostfile {quoted(str(spec.hostfile))}. A list of hosts goes after -w")
+    return hosts.read_hostfile(spec.hostfile)
+
+
 def _select(spec: ClusterSpec, pool: ResourcePool, num_nodes: int | None) -> ResourcePool:
     per_node = spec.nproc_per_node if isinstance(spec, GroupSpec) else None
-    return hosts.select(
-        pool, include=spec.include, exclude=spec.exclude, num_nodes=num_nodes, nproc_per_node=per_node
-    )
+    return hosts.select(pool, **_filters(spec), num_nodes=num_nodes, nproc_per_node=per_node)
+
+
+def _filters(spec: ClusterSpec) -> dict[str, str | None]:
+    return {name: "@".join(as_tuple(getattr(spec, name))) or None for name in ("include", "exclude")}
 
 
 def _spares(spec: ClusterSpec, pool: ResourcePool, used: int) -> tuple[Host, ...]:
     if not (isinstance(spec, JobOptions) and spec.max_restarts):
         return ()
-    rest = hosts.select(pool, include=spec.include, exclude=spec.exclude, num_nodes=None, nproc_per_node=None)
+    rest = hosts.select(pool, **_filters(spec), num_nodes=None, nproc_per_node=None)
     most = spec.nproc_per_node
     return tuple(
         dataclasses.replace(host, slots=min(host.slots or most, most)) if most else host

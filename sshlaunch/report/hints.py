@@ -61,6 +61,14 @@ FAILURES = (
         "the script does not take that local rank argument. Change it, or drop it, with --local-rank-arg",
     ),
     Hint(
+        r"unrecognized arguments:.* (?P<flag>-H|--host(file|s)|--hparams|--n(um[-_])?nodes|--nproc.per.node)\b",
+        "{flag} went to the script. sshlaunch's own options go before the script's name",
+    ),
+    Hint(
+        r'File ".*\.(ba)?sh", line \d+\n(.*\n){0,2}(Syntax|Indentation|Name)Error',
+        "Python was given a shell script. Add --no-python",
+    ),
+    Hint(
         r"(arguments are required:|Missing option).*--local_rank",
         "the script wants its local rank as an argument. Add --local-rank-arg underscore",
     ),

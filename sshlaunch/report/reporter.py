@@ -48,7 +48,7 @@ class Reporter:
         """Never blocks, from any thread."""
         self._queue.put(event)
 
-    def close(self, outcome: events.Outcome, report: Report) -> None:
+    def close(self, outcome: events.Outcome, report: Report, *, show: bool) -> None:
         """Put the outcome on record, and then wait for the console."""
         self._ending = (outcome, report.text if outcome.reason != "succeeded" else "")
         self._queue.put(None)
@@ -63,6 +63,8 @@ class Reporter:
             self._console.show(folded(logs))
 
         def last_words() -> None:
+            if not show:
+                return
             if report.text and (outcome.reason != "succeeded" or outcome.unclean):
                 self._console.say(report.text, "1" if outcome.reason in ("stopped", "succeeded") else "1;31")
             elif report.text:

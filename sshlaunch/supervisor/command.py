@@ -17,7 +17,7 @@ from .supervisor import Supervisor
 from .survey import CHECK_LIMIT, furnish
 
 
-async def run_command(request: Request[ClusterSpec], command: str, supervisor: Supervisor) -> Outcome:
+async def run_exec(request: Request[ClusterSpec], command: str, supervisor: Supervisor) -> Outcome:
     fleet, spec = supervisor.fleet, request.spec
 
     async def place(link: Link) -> tuple[Login, str]:

@@ -37,7 +37,9 @@ async def survey(
     async def inspect(link: Link) -> Facts:
         env = chosen_environment(request.layers, link.host, link.login)
         folder = request.folder_on(link.host)
-        found = await link.request("probe.inspect", folder=folder, env=env, kind=kind, program=program)
+        found = await link.request(
+            "probe.inspect", folder=folder, env=env, kind=kind, program=program, their_python=sys.executable
+        )
         return Facts(link.login, Inspection(**found), env)
 
     fleet.emit(StateChanged("check"))

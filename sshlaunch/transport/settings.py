@@ -115,10 +115,10 @@ def resolve(host: Host, spec: ClusterSpec, abort: Abort) -> Settings:
     """Raises InputError where ssh rejects the options or its configuration."""
     options = list(as_tuple(spec.ssh_option))
     user, port = host.user or spec.ssh_user, host.port or spec.ssh_port
-    key = None if spec.ssh_key is None else _readable(spec.ssh_key, "--ssh-key")
+    key = None if spec.ssh_key is None else _absolute(spec.ssh_key)
     config = spec.ssh_config
     if config not in (None, "none"):
-        config = _readable(str(config), "--ssh-config")
+        config = _absolute(str(config))
     given = {"-F": config, "-l": user, "-p": port, "-i": key}
     arguments = [word for flag, value in given.items() if value for word in (flag, str(value))]
     arguments += [word for entry in options for word in ("-o", entry)]
@@ -148,11 +148,8 @@ def _home() -> str:
         return os.path.expanduser("~")
 
 
-def _readable(file: str | os.PathLike[str], flag: str) -> str:
-    path = os.path.abspath(os.path.expanduser(file))
-    if os.path.isdir(path) or not os.access(path, os.R_OK):
-        raise InputError(f"{flag}: {os.fspath(file)!r} is not a file that you can read. Check the path")
-    return path
+def _absolute(file: str | os.PathLike[str]) -> str:
+    return os.path.abspath(os.path.expanduser(file))
 
 
 def _ask_ssh(name: str, arguments: list[str], timeout: float, abort: Abort) -> dict[str, list[str]]:

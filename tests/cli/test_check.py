@@ -61,6 +61,10 @@ def test_problems_come_with_the_table_of_the_hosts_that_answered(make_cluster, l
     assert "the cluster is not ready" in run.err and "node[1-2]  there is no script missing.py" in run.err
 
 
+def test_a_check_without_hosts_says_that_it_is_of_this_machine(launch):
+    assert "this checks only this machine" in launch.run("check", "absent-hostfile").err
+
+
 def test_the_reader_on_output_that_was_recorded_on_real_gpus(script, tmp_path):
     # The listing is from docs.hpc.sjtu.edu.cn/job/resource.html. The query's cells were posted to
     # github.com/Ricks-Lab/gpu-utils; they are put in our order, with [N/A] for the one that was not asked for.

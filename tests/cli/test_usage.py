@@ -6,6 +6,7 @@ import shlex
 import sys
 
 import pytest
+from support import require_program
 from support.scripts import DIRECT
 
 import sshlaunch
@@ -100,6 +101,11 @@ def test_every_example_in_help_parses(name):
         (["-m", "--no-python", "train"], "cannot go with"),
         (["--log-dir", "train.py/logs", "train.py"], "--log-dir"),
         (["trian.py"], "'trian.py' is not in"),
+        *((["-v", name], f"first word: sshlaunch {name}") for name in parser.COMMANDS),
+        (["python3", "train.py"], "Name only your script"),
+        (["--rdzv_endpoint", "a:1", "train.py"], "Drop it"),
+        (["-H", "node1,node2", "train.py"], "goes after -w"),
+        (["-H", "hostfile", "-F", "absent", "train.py"], "--ssh-config: 'absent' is not a file"),
     ],
 )
 def test_bad_input_is_one_message_and_starts_nothing(cli, script, tmp_path, scratch, words, message):
@@ -135,6 +141,22 @@ def test_a_dry_run_prints_the_plan_without_connecting(cli, script, scratch):
     status, text, _ = cli(*options, "train.py")
     assert status == 0 and "-u train.py --lr 0.1" in text and "alpha: node rank 1, slots: 1" in text
     assert "hunter2" not in out + text and not list(scratch.state.rglob("run.json"))
+
+
+@pytest.mark.parametrize("filters", ["-e a -e b:0,1 -x d", "-i c -i b:2"])
+def test_a_repeated_filter_adds_to_the_earlier_ones(cli, filters):
+    plan = json.loads(cli("-w", "a:3,b:3,c:3,d:3", *filters.split(), "--dry-run", "--json", "train.py")[1])
+    assert [(node["host"], node["slots"]) for node in plan["nodes"]] == [("b", 1), ("c", 3)]
+
+
+def test_settings_that_ssh_rejects_are_on_record_as_they_were_reported(launch, cluster, script):
+    require_program("ssh")
+    run = launch.run("-o", "Foo=1", script("pass"), on=cluster)
+    assert (run.returncode, run.record["returncode"], run.err) == (
+        2,
+        2,
+        f"sshlaunch: {run.record['report']}\n",
+    )
 
 
 def test_a_dry_run_has_null_for_what_only_a_host_can_tell(cli):

@@ -46,7 +46,9 @@ def test_all_problems_of_all_hosts_come_in_one_table(make_cluster, launch, scrip
     table = run.err[run.err.index("sshlaunch: nothing was started: problems on 5 hosts\n") :]
     assert table.count("node[2-3]  there is no folder /no/such. Ship yours with --sync, or name another") == 1
     assert f"node4      there is no script train.py in {tmp_path}/empty" in table
-    assert f"node4      {bare} has no torch" in table and f"These have it: {likely}" in table
+    assert (
+        f"node4      {bare} has no torch" in table and f"These have it: {sys.executable}, {likely}" in table
+    )
     assert "small      4 slots, but only 2 GPUs" in table
     assert "node5  " in table and "Connection refused" in table and "node1" not in table
 

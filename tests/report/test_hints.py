@@ -19,6 +19,8 @@ from sshlaunch.report import hints
         ("ValueError: You set `devices=4` and `num_nodes=1` in Lightning, but the product (4 * 1) does not match "
          "the world size (8).", "", "NUM_NODES"),
         ("train.py: error: unrecognized arguments: --local_rank=0", "", "--local-rank-arg"),
+        ("train.py: error: unrecognized arguments: -H hostfile", "", "-H went to the script"),
+        ('  File "/a/run.sh", line 2\n    echo hi\n         ^^\nSyntaxError: invalid syntax', "", "--no-python"),
     ],
 )  # fmt: skip
 def test_a_known_message_gets_its_advice(err, out, advice):
