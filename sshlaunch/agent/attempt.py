@@ -43,6 +43,7 @@ class Attempt:
         self._loop = loop
         self._uplink = uplink
         self._order = order
+        self._scratch = scratch
         self._warm = warm
         self._spare = warm.pid if warm else None
         self._on_done = done
@@ -64,6 +65,8 @@ class Attempt:
         self._callers = Callers(loop, scratch, sources, self._on_call)
 
     def start(self) -> None:
+        # Made and filled anew for each attempt: a cleaner of temporary files may have come by since the last.
+        os.makedirs(self._scratch, 0o700, exist_ok=True)
         if self._order["hook"] or self._order["launcher"]:
             self._callers.open()
         for path, text in self._order["files"].items():

@@ -39,8 +39,6 @@ class Callers:
         self._sockets: list[Socket] = []
 
     def open(self) -> None:
-        # Written anew for each attempt: a cleaner of temporary files may have come by since the last.
-        os.makedirs(self._scratch, 0o700, exist_ok=True)
         os.makedirs(self._hook_folder, exist_ok=True)
         write_file(os.path.join(self._hook_folder, "sitecustomize.py"), self._sources["hook"])
         write_file(os.path.join(self._scratch, "shim.py"), self._sources["shim"])

@@ -16,8 +16,7 @@ def install(scratch: str) -> None:
     import faulthandler
 
     def answer() -> None:
-        # Signals must keep going to the script's own threads, or they would not interrupt its sleeps.
-        _signal.pthread_sigmask(_signal.SIG_BLOCK, _signal.valid_signals())
+        starting.release()
         try:
             while os.read(fd, 1):
                 frame = sys._current_frames().get(main_thread)
@@ -43,7 +42,16 @@ def install(scratch: str) -> None:
     fd = agent.detach()
     # For a rank that holds the GIL, where the thread cannot run. Dumping all threads can crash the process.
     faulthandler.register(_signal.SIGURG, fd, all_threads=False)
-    _thread.start_new_thread(answer, ())
+    # Signals must go to the script's own threads, or they would not interrupt its sleeps. Nor would one that
+    # came as the script, about to sleep, handed the GIL to a thread that is still starting.
+    mask = _signal.pthread_sigmask(_signal.SIG_BLOCK, _signal.valid_signals())
+    starting = _thread.allocate_lock()
+    try:
+        starting.acquire()
+        _thread.start_new_thread(answer, ())
+        starting.acquire()
+    finally:
+        _signal.pthread_sigmask(_signal.SIG_SETMASK, mask)
 
 
 class AwaitStore:

@@ -15,6 +15,11 @@ if TYPE_CHECKING:
 
 
 def main(settings: Message, sources: dict[str, str]) -> NoReturn:
+    if sys.warnoptions:
+        # PYTHONWARNINGS is meant for the ranks. With "error", Python 3.15 would raise at each of our forks.
+        import warnings
+
+        warnings.simplefilter("ignore")
     processes.adopt_orphans()
     programs.withhold_descriptors()
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)

@@ -60,7 +60,10 @@ class Warm:
         self._line.settimeout(_FORK_TIMEOUT)
         self._line.sendmsg([line[:1]], [(socket.SOL_SOCKET, socket.SCM_RIGHTS, struct.pack("ii", out, err))])
         self._line.sendall(line[1:])
-        return int(self._read()["pid"])
+        answer = self._read()
+        if "error" in answer:
+            raise OSError(answer["error"])
+        return int(answer["pid"])
 
     def let_go(self) -> None:
         """Let the ranks that have been forked run."""

@@ -14,6 +14,7 @@ from .callers import Hook
 from .lean import Socket
 
 _FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
+_WARM = re.compile(r"/sshlaunch-\w+/zygote\.py$")
 
 
 def collect(hooks: dict[int, Hook], force: bool) -> list[tuple[int, list[tuple[str, int, str]]]]:
@@ -62,4 +63,4 @@ def _frames(answer: bytearray) -> list[tuple[str, int, str]]:
     # A signal that frees the GIL brings two answers. The first is from where the rank was stuck.
     first = next((part for part in answer.split(b"Stack (most recent call first):") if part), b"")
     found = _FRAME.findall(first.decode("utf-8", "replace"))
-    return [(file, int(line), function) for file, line, function in found]
+    return [(file, int(line), function) for file, line, function in found if not _WARM.search(file)]

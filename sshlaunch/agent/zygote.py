@@ -28,7 +28,8 @@ from typing import Any
 _WITH_TORCH = ("torch.distributed", "torch.nn.parallel", "torch.optim", "torch._dynamo")
 # The second is multiprocessing's, for the classes of the script that its workers send back.
 _MAIN = ("__main__", "__mp_main__")
-_CODE = (types.ModuleType, types.FunctionType, type)
+# What finalisers may need, and has none itself.
+_KEPT = (types.ModuleType, types.FunctionType, type, str, bytes, int, float, type(None))
 _STANDARD_LIBRARY = os.path.dirname(os.__file__)
 _preloaded_files: list[Any] = []
 _preloaded_modules: list[types.ModuleType] = []
@@ -40,6 +41,7 @@ _READ_THE_RANK = ("lightning", "pytorch_lightning", "lightning_fabric")
 def warm_up(modules: list[str]) -> dict[str, Any]:
     # Imports make next to no garbage, and looking for it is a quarter of their time.
     gc.disable()
+    _preloaded_files.extend(open_files())
     for name in modules:
         try:
             preload(name)
@@ -135,7 +137,7 @@ def serve(agent: socket.socket) -> dict[str, Any]:
     while True:
         order, fds = receive(agent)
         gate, latch = os.pipe()
-        middle = os.fork()
+        middle = fork(agent) if order else None
         if middle == 0:
             os.close(latch)
             order = fork_ranks(agent, order, fds)
@@ -143,14 +145,15 @@ def serve(agent: socket.socket) -> dict[str, Any]:
             os.close(gate)
             return order
         close([gate, *fds])
-        os.waitpid(middle, 0)
+        if middle is not None:
+            os.waitpid(middle, 0)
         os.close(latch)
 
 
 def fork_ranks(agent: socket.socket, order: dict[str, Any], fds: list[int]) -> dict[str, Any]:
     """One for each order, up to an empty one. Returns only in a rank."""
     while order:
-        if os.fork() == 0:
+        if fork(agent) == 0:
             os.setsid()
             for target, fd in enumerate(fds, 1):
                 os.dup2(fd, target)
@@ -161,6 +164,15 @@ def fork_ranks(agent: socket.socket, order: dict[str, Any], fds: list[int]) -> d
         close(fds)
         order, fds = receive(agent)
     os._exit(0)
+
+
+def fork(agent: socket.socket) -> int | None:
+    """Where it fails, that is the answer to the order."""
+    try:
+        return os.fork()
+    except OSError as error:
+        agent.sendall(json.dumps({"error": f"--preload could not fork: {error.strerror}"}).encode() + b"\n")
+        return None
 
 
 def close(fds: list[int]) -> None:
@@ -205,9 +217,9 @@ def leave_quickly(ending: dict[str, Any]) -> None:
     flush(open_files() + _preloaded_files)
     for module in [sys.modules["__main__"], *users_modules(), *_preloaded_modules]:
         names = vars(module)
-        # The latest first, and only data, so that a finaliser still finds what it was written with.
+        # The latest first, so that a finaliser still finds what it was written with.
         for name in reversed(list(names)):
-            if not name.startswith("__") and not issubclass(type(names.get(name)), _CODE):
+            if not name.startswith("__") and not issubclass(type(names.get(name)), _KEPT):
                 names.pop(name, None)
     gc.collect()
     flush([*open_files(), *_preloaded_files, sys.stdout, sys.stderr])

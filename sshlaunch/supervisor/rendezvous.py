@@ -56,6 +56,8 @@ async def join(fleet: Fleet, host: Host, facts: Facts, layout: Layout) -> Meetin
     async def look(link: Link) -> dict[str, dict[str, str]]:
         if layout.node_rank == 0:
             await _Probe(fleet).listen(link, layout.port)
+            # The port is free. Other nodes may be calling already, and would take our listener for the store.
+            await link.request("network.stop_listening")
         source = await _await_route(fleet, link, layout.master)
         if len(layout.slots) == 1:
             return {}

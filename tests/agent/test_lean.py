@@ -60,3 +60,11 @@ def test_a_python_whose_c_json_is_not_as_expected_still_serves(make_cluster, lau
     script("import sys; sys.modules['_json'] = None", "site/sitecustomize.py")
     hosts = make_cluster(1, env={"PYTHONPATH": tmp_path / "site"})
     assert launch.run("exec", "echo é", on=hosts).out == "[node1] é\n"
+
+
+def test_warnings_that_a_host_makes_errors_do_not_end_the_agent(make_cluster, launch, script, tmp_path):
+    # As Python 3.15 does of its own accord.
+    site = "import os, warnings\nos.fork = lambda real=os.fork: warnings.warn('threads', DeprecationWarning) or real()"
+    script(site, "site/sitecustomize.py")
+    hosts = make_cluster(1, env={"PYTHONPATH": tmp_path / "site", "PYTHONWARNINGS": "error"})
+    assert launch.run("exec", "echo $PYTHONWARNINGS", on=hosts).out == "[node1] error\n"

@@ -5,6 +5,7 @@ import json
 import os
 import py_compile
 import signal
+import socket
 import sys
 
 import pytest
@@ -68,9 +69,10 @@ def test_what_the_script_left_open_is_finished(launch, script, tmp_path, ending)
         import ctypes, gzip, json, signal, mine
         class Last:
             def __del__(self):
-                print(json.dumps("finalised"))
+                print(json.dumps(WORD))
         signal.signal(signal.SIGTERM, lambda *_: last)
         last, plain, packed = Last(), open("plain", "w"), gzip.open("packed", "wt")
+        WORD = "finalised"
         last.cycle = last
         json.kept_by_a_library = open("kept", "w")
         for file in (plain, packed, mine.early, json.kept_by_a_library):
@@ -85,6 +87,45 @@ def test_what_the_script_left_open_is_finished(launch, script, tmp_path, ending)
         "once data",
     ]
     assert gzip.decompress((tmp_path / "packed").read_bytes()) == b"data"
+
+
+def test_a_file_from_before_torch_was_preloaded_is_flushed(launch, script, tmp_path):
+    script(
+        "class cuda:\n    is_initialized = lambda: False\nclass default_generator:\n    seed = int",
+        "site/torch.py",
+    )
+    script("import builtins; builtins.LOG = open('log', 'a')", "site/sitecustomize.py")
+    options = ["--env", "PYTHONPATH=site", "--preload", "torch", "--nproc-per-node", 2]
+    assert launch.run(*options, script("LOG.write('rank ')")).returncode == 0
+    assert (tmp_path / "log").read_text() == "rank rank "
+
+
+@pytest.mark.parametrize("failing", [1, 3], ids=["the middle process", "a rank"])
+def test_a_fork_that_fails_is_the_reason_given(launch, script, failing):
+    source = f"""
+        import errno, itertools, os
+        def fork(real=os.fork, count=itertools.count(1)):
+            if next(count) == {failing}:
+                raise OSError(errno.EAGAIN, "no more processes")
+            return real()
+        os.fork = fork
+    """
+    script(source, "limit.py")
+    run = launch.run("--preload", "limit", "--nproc-per-node", 3, script("import time; time.sleep(600)"))
+    assert run.returncode == 127 and "could not fork: no more processes" in run.err
+
+
+def test_node_0_leaves_the_masters_port_alone_while_it_preloads(launch, script):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    # The port's check is over by the time that the supervisor shows what it is waiting for.
+    script("import os, time\nwhile not os.path.exists('go'): time.sleep(0.01)", "slow.py")
+    run = launch.terminal("--node-rank", 0, "--master-port", port, "--preload", "slow", script("pass"))
+    run.wait_for("preloading")
+    with pytest.raises(ConnectionRefusedError):
+        socket.create_connection(("127.0.0.1", port)).close()
+    script("", "go")
+    assert run.wait().returncode == 0
 
 
 def test_torch_ranks_have_their_own_seeds_and_threads_and_can_train(cluster, launch, script):
@@ -144,7 +185,7 @@ def test_modules_are_imported_once_for_all_ranks_and_attempts(cluster, launch, s
     )
     run = launch.run("--preload", "heavy", "--max-restarts", 1, "--hang-timeout", 1, path, on=cluster)
     assert run.returncode == 0 and (tmp_path / "imports").read_text() == ".."
-    assert "ranks 0-2 in <module> at train.py:2" in run.err
+    assert "ranks 0-2 in <module> at train.py:2" in run.err and "zygote" not in run.err
 
 
 def test_a_host_imports_while_another_is_still_connecting(make_cluster, launch, script, tmp_path):

@@ -199,3 +199,14 @@ def test_a_host_rejoins_a_shared_copy_from_which_the_job_has_deleted_a_file(
     (copy / "once.txt").unlink()
     reset_connection(hosts["node2"])
     assert run.wait().returncode == 0 and not (copy / "overlap").exists()
+
+
+def test_a_restart_survives_a_cleaner_of_temporary_files(launch, script):
+    text = (
+        '[ $TORCHELASTIC_RESTART_COUNT = 0 ] || exec cat "$1"\nrm -r "${TORCHELASTIC_ERROR_FILE%/*}"\nexit 1'
+    )
+    program = script(f"#!/bin/sh\n{text}", "clean.sh")
+    program.chmod(0o755)
+    hparams = ["--hparams", script('{"lr": 1}', "h.json"), "--hparams-style", "file"]
+    run = launch.run(*DIRECT, *hparams, "--max-restarts", 1, "--no-python", program)
+    assert run.returncode == 0 and '"lr"' in run.out
