@@ -165,9 +165,7 @@ class Fleet:
         if link.alive:
             self.on_connected(link)
 
-    def _dial(self, host: Host, abort: Abort) -> tuple[Stream, bytes]:
-        """Runs on the link's thread."""
-
+    def _dial(self, host: Host, abort: Abort, expect_hello: Callable[[float], None]) -> tuple[Stream, bytes]:
         def note(level: str, text: str) -> None:
             self.emit(Notice(level, f"{host.label}: {text}"))
 
@@ -178,6 +176,8 @@ class Fleet:
         stream = self._dialer.open_shell(host, abort, note)
         try:
             timeout = max(spec.lost_timeout, spec.connect_timeout)
+            # Later than the waits of the start itself, which can say more: for a login shell, and for Python.
+            expect_hello((2 if spec.setup else 1) * (timeout + 3))
             return stream, bootstrap.start_agent(stream, startup, settings, timeout)
         except BaseException:
             abort.by(None)

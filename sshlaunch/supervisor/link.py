@@ -17,7 +17,11 @@ from ..errors import SshlaunchError
 from ..hosts import Host
 from ..plan.facts import Login
 from ..transport import bootstrap
-from ..transport.stream import Abort, Stream, Unfit, Unreachable
+from ..transport.stream import Abort, Offline, Stream, Unfit, Unreachable
+
+# Runs on the link's thread. It is given a function to call once it has a shell, with the seconds that the agent
+# then has to say hello. Returns the stream, and the first bytes of the agent's frames.
+Dial = Callable[[Abort, Callable[[float], None]], tuple[Stream, bytes]]
 
 
 class Lost(SshlaunchError):
@@ -30,7 +34,7 @@ class Link:
     def __init__(
         self,
         host: Host,
-        dial: Callable[[Abort], tuple[Stream, bytes]],
+        dial: Dial,
         window: int,
         on_message: Callable[[Link, wire.Message, bytes], None],
     ) -> None:
@@ -125,6 +129,15 @@ class Link:
         with contextlib.suppress(asyncio.TimeoutError):
             await asyncio.wait_for(self._ended.wait(), seconds)
 
+    def _expect_hello(self, seconds: float) -> None:
+        """Until then there are no beats, and a write or a half-read frame could wait for ever."""
+
+        def give_up() -> None:
+            if self._login is None:
+                self.fail(Offline("it fell silent after the login. Check the network, and try again"))
+
+        self._post(lambda: self._loop.call_later(seconds, give_up))
+
     def _receive(self, frames: list[tuple[wire.Message, bytes]]) -> None:
         self.silence = 0.0
         for message, body in frames if self.failure is None else ():
@@ -151,13 +164,13 @@ class Link:
         self.fail(failure)
         self._ended.set()
 
-    def _post(self, callback: Callable[[], None]) -> None:
+    def _post(self, callback: Callable[[], object]) -> None:
         with contextlib.suppress(RuntimeError):  # The run is over, and its loop closed.
             self._loop.call_soon_threadsafe(callback)
 
-    def _read(self, dial: Callable[[Abort], tuple[Stream, bytes]]) -> None:
+    def _read(self, dial: Dial) -> None:
         try:
-            failure: Exception = self._relay(*dial(self._abort))
+            failure: Exception = self._relay(*dial(self._abort, self._expect_hello))
         except OSError as error:
             failure = Unreachable(f"this machine could not open the connection: {error}")
         except Exception as error:

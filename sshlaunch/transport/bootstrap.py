@@ -131,6 +131,7 @@ def _explain(startup: Startup, ended: bool, said: str, timeout: float) -> str:
         late = "" if ended else f" within {timeout:g} s (--lost-timeout)"
         python = "Python" if startup.fallback else startup.python
         what = f"{python} did not start{late}. Check {' and '.join([*suspects, '--python'])}"
+        what += "" if ended else ", and the network"
     return f"{what}\n{last_lines(said)}".strip()
 
 

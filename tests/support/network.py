@@ -95,6 +95,11 @@ class NetworkHost(Host):
         ]
         self._filter(self.switch_pid, "bridge", "forward", rules)
 
+    def drop_packets_after(self, size):
+        """Lose all TCP to the host once it has been sent that many bytes."""
+        rule = f"oifname {self.switch_port} meta l4proto tcp quota over {size} bytes drop"
+        self._filter(self.switch_pid, "bridge", "forward", [rule])
+
     def firewall(self):
         """Drop new incoming TCP connections, except to SSH."""
         rule = f"iifname != lo tcp dport != {self.port} tcp flags & (syn | ack) == syn drop"

@@ -9,6 +9,8 @@ import pytest
 from support import require, wait_for
 from transport.rig import Site, problems
 
+from sshlaunch.agent import wire
+
 RC_FILES = {
     "bash": ".bashrc",
     "dash": None,
@@ -184,3 +186,22 @@ def test_a_relative_folder_starts_at_home_and_an_interpreter_in_it(site):
     write(work / "bin/python", f'#!/bin/sh\nexec {sys.executable} "$@"\n', 0o755)
     site.script.write_text("import os; print('ran on', os.getcwd())")
     assert f"ran on {work}\n" in site.succeeds("--workdir", "work", "--python", "bin/python").out
+
+
+@pytest.mark.parametrize("transport", ["fabric", "openssh"])
+def test_a_host_that_falls_silent_before_its_hello_is_given_up(site, transport):
+    mute = write(site.folder / "mute", f"#!/bin/sh\nprintf '{wire.READY.decode()}'\ncat >/dev/null\n", 0o755)
+    found = site.fails(
+        "--python", mute, "--transport", transport, "--lost-timeout", 1, "--connect-timeout", 2
+    )
+    assert "fell silent after the login" in found["a"]
+
+
+def test_a_cable_that_is_cut_while_the_agent_travels_ends_the_wait(network, launch, tmp_path):
+    host = network.add_host("box")
+    site = Site(network, launch, tmp_path)
+    site.alias("a")
+    host.drop_packets_after(8000)
+    # It is the write that waits, or the read after it, by the size of the kernel's buffer.
+    assert "the network" in site.fails("--lost-timeout", 1, "--connect-timeout", 2)["a"]
+    host.stop()
