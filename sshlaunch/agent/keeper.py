@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
 
 def main(settings: Message, sources: dict[str, str]) -> NoReturn:
+    signal.alarm(0)
     if sys.warnoptions:
         # PYTHONWARNINGS is meant for the ranks. With "error", Python 3.15 would raise at each of our forks.
         import warnings

@@ -19,7 +19,10 @@ _READ_A_LINE = 'echo sshlaunch-shell-"ready"; IFS= read -r sshlaunch_line; eval 
 COMMAND = f"exec sh -c '{_READ_A_LINE}'"
 
 _NO_INPUT = "sshlaunch got no input"
-_START_PYTHON = f'import sys;exec(sys.stdin.buffer.raw.readline() or sys.exit("{_NO_INPUT}"))'
+# The alarm ends a Python that the agent never reaches. The keeper turns it off.
+_START_PYTHON = (
+    f'import sys,_signal;_signal.alarm(%d);exec(sys.stdin.buffer.raw.readline() or sys.exit("{_NO_INPUT}"))'
+)
 
 # `conda activate` is a shell function, which conda's installer defines for interactive shells only.
 _DEFINE_CONDA = (
@@ -75,8 +78,10 @@ def start_agent(stream: Stream, startup: Startup, settings: wire.Message, timeou
     """Start the agent from a shell that has shown its marker. Returns the first bytes of its frames."""
     if startup.setup:
         _become_login_shell(stream, timeout)
-    line = _shell_line(startup).encode("utf-8", "surrogateescape")
-    _write(stream, b"%s\n%s" % (line, bundle.packed(settings)))
+    line = _shell_line(startup, timeout).encode("utf-8", "surrogateescape")
+    # In an SSH packet of its own, so that Python starts while the agent is still on its way.
+    _write(stream, line + b"\n")
+    _write(stream, bundle.packed(settings))
     try:
         return await_marker(stream, wire.READY, timeout)
     except NoMarker as failure:
@@ -135,7 +140,7 @@ def _explain(startup: Startup, ended: bool, said: str, timeout: float) -> str:
     return f"{what}\n{last_lines(said)}".strip()
 
 
-def _shell_line(startup: Startup) -> str:
+def _shell_line(startup: Startup, timeout: float) -> str:
     steps = [
         f"cd -- {_path(startup.folder)} 2>/dev/null",
         *(_setup_steps(startup.setup) if startup.setup else []),
@@ -143,7 +148,7 @@ def _shell_line(startup: Startup) -> str:
         *(['[ -x "$1" ] || set -- python3'] if startup.fallback else []),
     ]
     # The wrapper is shell text by design, so that `-v $HOME:$HOME` works.
-    start = f'exec {(startup.wrap or "").strip()} "$1" -X utf8 -c {_quote(_START_PYTHON)}'
+    start = f'exec {(startup.wrap or "").strip()} "$1" -X utf8 -c {_quote(_START_PYTHON % (timeout + 5))}'
     line = "; ".join([*steps, f"eval {_quote(start)}"])
     return f"{_DEFINE_NEWLINE}; {line}" if "$sshlaunch_nl" in line else line
 

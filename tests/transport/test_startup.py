@@ -7,6 +7,7 @@ import sys
 
 import pytest
 from support import require, wait_for
+from support.scripts import running
 from transport.rig import Site, problems
 
 from sshlaunch.agent import wire
@@ -197,11 +198,12 @@ def test_a_host_that_falls_silent_before_its_hello_is_given_up(site, transport):
     assert "fell silent after the login" in found["a"]
 
 
-def test_a_cable_that_is_cut_while_the_agent_travels_ends_the_wait(network, launch, tmp_path):
+def test_a_cable_that_is_cut_while_the_agent_travels_ends_both_sides(network, launch, tmp_path):
     host = network.add_host("box")
     site = Site(network, launch, tmp_path)
     site.alias("a")
     host.drop_packets_after(8000)
     # It is the write that waits, or the read after it, by the size of the kernel's buffer.
     assert "the network" in site.fails("--lost-timeout", 1, "--connect-timeout", 2)["a"]
+    wait_for(lambda: running(network) == [], 30)
     host.stop()
