@@ -137,7 +137,7 @@ _ALL = [
             Row("peak threads", "20 hosts", figure="threads"),
             Row("peak descriptors", "20 hosts", figure="descriptors"),
         ],
-        repeat=3,
+        repeat=7,
     ),
     Scenario(
         "ulimit",

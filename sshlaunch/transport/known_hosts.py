@@ -34,11 +34,29 @@ class Entry:
         return bool(hits) and not any(pattern.startswith("!") for pattern in hits)
 
 
+class _File:
+    """Plain names are indexed, or the time for all hosts would grow with the square of their number."""
+
+    def __init__(self, path: str) -> None:
+        self._by_name: dict[str, list[Entry]] = {}
+        self._others: list[Entry] = []
+        for entry in _read(path):
+            if set(entry.patterns) & set("|*?!"):
+                self._others.append(entry)
+            else:
+                for name in set(entry.patterns.lower().split(",")):
+                    self._by_name.setdefault(name, []).append(entry)
+
+    def matching(self, name: str) -> list[Entry]:
+        found = self._by_name.get(name, []) + [entry for entry in self._others if entry.matches(name)]
+        return sorted(found, key=lambda entry: entry.line)
+
+
 class KnownHosts:
     """The files of one run: each is read once, and only ever appended to."""
 
     def __init__(self) -> None:
-        self._files: dict[str, list[Entry]] = {}
+        self._files: dict[str, _File] = {}
         self._matching: dict[tuple[str, str], list[Entry]] = {}
         self._lock = threading.RLock()
         # The fingerprints that the user has agreed to.
@@ -50,9 +68,9 @@ class KnownHosts:
         with self._lock:
             for path in paths:
                 if path not in self._files:
-                    self._files[path] = _read(path)
+                    self._files[path] = _File(path)
                 if (path, name) not in self._matching:
-                    self._matching[path, name] = [entry for entry in self._files[path] if entry.matches(name)]
+                    self._matching[path, name] = self._files[path].matching(name)
             return [entry for path in paths for entry in self._matching[path, name]]
 
     def verify(self, settings: Settings, kind: str, blob: bytes) -> str | None:
