@@ -59,6 +59,8 @@ def warm_up(modules: list[str]) -> dict[str, Any]:
             preload(name)
     if "torch.distributed.rendezvous" in sys.modules:
         skip_the_back_off(sys.modules["torch.distributed.rendezvous"])
+    if "torch._dynamo" in sys.modules:
+        keep_the_group_of_ddp(sys.modules["torch"])
     warnings = [
         f"--preload has imported {name}, which reads the rank as it is imported: every rank will act as rank 0"
         for name in _READ_THE_RANK
@@ -68,7 +70,10 @@ def warm_up(modules: list[str]) -> dict[str, Any]:
     flush(_preloaded_files)
     if has_threads():
         # Libraries that are safe to fork end their threads at a fork.
-        os.waitpid(os.fork() or os._exit(0), 0)
+        try:
+            os.waitpid(os.fork() or os._exit(0), 0)
+        except OSError as error:
+            return cannot_fork(error)
     if has_threads():
         warnings.append(
             "--preload has started threads, which forked ranks will lack. If ranks hang, preload less"
@@ -103,6 +108,20 @@ def skip_the_back_off(rendezvous: Any) -> None:
 
     if create is not None:
         rendezvous._create_c10d_store = create_when_listening
+
+
+def keep_the_group_of_ddp(torch: Any) -> None:
+    """As a fresh rank does by accident: what DDP imports there on first use holds on to the process group.
+
+    Otherwise DDP may be the last to let go of it, and then deadlocks with a gloo thread that needs the GIL.
+    """
+    kept: list[object] = []
+
+    def on_submodule(owner: object, *_: object) -> None:
+        if not kept and isinstance(owner, torch.nn.parallel.DistributedDataParallel):
+            kept.append(torch.distributed.group.WORLD)
+
+    torch.nn.modules.module.register_module_module_registration_hook(on_submodule)
 
 
 def receive(agent: socket.socket) -> tuple[Any, list[int]]:
@@ -171,8 +190,12 @@ def fork(agent: socket.socket) -> int | None:
     try:
         return os.fork()
     except OSError as error:
-        agent.sendall(json.dumps({"error": f"--preload could not fork: {error.strerror}"}).encode() + b"\n")
+        agent.sendall(json.dumps(cannot_fork(error)).encode() + b"\n")
         return None
+
+
+def cannot_fork(error: OSError) -> dict[str, Any]:
+    return {"error": f"--preload could not fork: {error.strerror}"}
 
 
 def close(fds: list[int]) -> None:

@@ -132,7 +132,7 @@ def test_torch_ranks_have_their_own_seeds_and_threads_and_can_train(cluster, lau
     path = script("""
         import sys
         warm = {"torch", "torch._dynamo"} <= set(sys.modules)
-        import json, multiprocessing, random, numpy, torch
+        import gc, glob, json, multiprocessing, random, numpy, torch
         torch.distributed.init_process_group("gloo")
         seeds = [random.random(), numpy.random.rand(), torch.rand(1).item()]
         seeds += [multiprocessing.current_process().authkey.hex()]
@@ -144,10 +144,15 @@ def test_torch_ranks_have_their_own_seeds_and_threads_and_can_train(cluster, lau
         big = (torch.ones(600, 600) @ torch.ones(600, 600)).sum().item()
         print(json.dumps([warm, torch.get_num_threads(), big, model.module.weight.tolist(), seeds]))
         torch.distributed.destroy_process_group()
+        del model, optimizer
+        gc.collect()
+        print(any("gloo" in open(name).read() for name in glob.glob("/proc/self/task/*/comm")))
     """)
     run = launch.run("--preload", "torch,numpy.random", "-w", "zeta:2", path, on=cluster)
     first, second = (json.loads(lines_of(run, rank)[0]) for rank in range(2))
     assert run.returncode == 0 and "warning" not in run.err and "Traceback" not in run.err
+    # As in a fresh rank, the group outlives DDP, which could deadlock in freeing it.
+    assert lines_of(run, 0)[1] == "True"
     assert first[:3] == [True, 1, 600**3] and first[:4] == second[:4]
     assert all(one != other for one, other in zip(first[4], second[4], strict=True))
 
