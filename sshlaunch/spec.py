@@ -28,7 +28,7 @@ class ClusterSpec(Spec):
         "the hosts, in rank order; a line reads `name slots=8`")
     hosts: str | Sequence[str] = option((), HOSTS, text, "-w --hosts LIST",
         "the hosts without a file: 'node[1-4]:8,big:2'", repeat=True)
-    include: str | Sequence[str] = option((), HOSTS, text, "-i --include FILTER",
+    include: str | Sequence[str] | None = option(None, HOSTS, text, "-i --include FILTER",
         "use only these: 'a@b:0,2' is all of a, and devices 0 and 2 of b", repeat=True)
     exclude: str | Sequence[str] = option((), HOSTS, text, "-e -x --exclude FILTER", "leave these out", repeat=True)
     num_nodes: int | None = option(None, HOSTS, integer(1, 10**6), "--num-nodes --nnodes N",
@@ -72,6 +72,8 @@ class ClusterSpec(Spec):
     verbose: bool = option(False, OUTPUT, switch, "-v --verbose", "say what was chosen, and why")
 
     def _check_together(self) -> None:
+        if self.include == ():
+            raise InputError("--include is an empty list, which leaves no host to run on. For all hosts, give None")
         if self.hostfile and self.hosts:
             raise InputError("--hostfile and --hosts both name the hosts. Give one, and narrow it with --include")
 

@@ -148,6 +148,7 @@ def test_bad_arguments_fail_before_anything_starts(hosts, script):
         ({"hparams": {"lr": 0.1}}, "--hparams: expected strings, numbers or paths, not dict"),
         ({"args": [None]}, "not NoneType"),
         ({"args": ["a\0b"]}, "NUL"),
+        ({"include": []}, "leaves no host"),
         ({"grace": -1}, "--grace"),
         ({"hostfile": "missing"}, "missing"),
     ]:

@@ -90,7 +90,7 @@ def _select(spec: ClusterSpec, pool: ResourcePool, num_nodes: int | None) -> Res
 
 
 def _filters(spec: ClusterSpec) -> dict[str, str | None]:
-    return {name: "@".join(as_tuple(getattr(spec, name))) or None for name in ("include", "exclude")}
+    return {name: "@".join(getattr(spec, name) or ()) or None for name in ("include", "exclude")}
 
 
 def _spares(spec: ClusterSpec, pool: ResourcePool, used: int) -> tuple[Host, ...]:

@@ -61,7 +61,8 @@ FAILURES = (
         "the script does not take that local rank argument. Change it, or drop it, with --local-rank-arg",
     ),
     Hint(
-        r"unrecognized arguments:.* (?P<flag>-H|--host(file|s)|--hparams|--n(um[-_])?nodes|--nproc.per.node)\b",
+        r"unrecognized arguments:.* "
+        r"(?P<flag>-H|--hostfile|--hosts|--hparams|--n(um[-_])?nodes|--nproc[-_]per[-_]node)(?![\w-])",
         "{flag} went to the script. sshlaunch's own options go before the script's name",
     ),
     Hint(

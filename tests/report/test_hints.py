@@ -32,6 +32,7 @@ def test_a_known_message_gets_its_advice(err, out, advice):
     [
         RankExited(0, 0, "a", 1, err="ValueError: bad batch", oom_killed=True),
         RankExited(0, 0, "a", 1, err="No module named 'apex', falling back\nloss is NaN"),
+        RankExited(0, 0, "a", 1, err="train.py: error: unrecognized arguments: --hparams-file h.json"),
         RankExited(0, 0, "a", -7, shm=(64 << 30, 60 << 30)),
         RankExited(0, 0, "a", 1, err="warning: No module named 'apex', using torch\nValueError: bad batch"),
         RankExited(0, 0, "a", 1, err="CUDA out of memory, retrying\n" + "step\n" * 100 + "ValueError"),
