@@ -113,13 +113,7 @@ def test_round(network, launch, script, tmp_path, record_property, seed):
     reason = run.wait(120).record["reason"]
     record_property("outcome", f"{name}: {reason}")
 
-    # A shell that the cut has caught before its first line has started nothing, and lasts as sshd's session does.
-    wait_for(
-        lambda: (
-            running(network) == (running(victim, "read -r sshlaunch_line") if name == "cable cut" else [])
-        ),
-        30,
-    )
+    wait_for(lambda: running(network) == [], 30)
     assert not (tmp_path / "overlap").exists()
     # Peers that lose a rank may be heard of before its host is.
     assert reason in reasons | {"succeeded"} | (
