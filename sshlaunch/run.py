@@ -56,7 +56,7 @@ class Run:
         emit, hush = self._reporter.emit, self._console.hush
         self._supervisor = Supervisor(request, self.folder.run_id, log_dir, work, emit, hush)
         self._supervisor.on_stop_order = functools.partial(self.deliver, signal.SIGTERM)
-        self._outcome = Outcome("unfit", 255)
+        self._outcome: Outcome
         self._error: BaseException | None = None
         self.summary = ""
         self._over = threading.Event()
@@ -119,7 +119,6 @@ class Run:
         )
 
     def _conduct(self) -> None:
-        report = diagnosis.Report("", "")
         try:
             self._outcome = self._supervisor.run(self._control)
             report = diagnosis.explain(self._outcome, self._stored)
