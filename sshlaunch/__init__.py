@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from .api import Job, cmd_load_hyperparam, fetch_hostfile, launch_cmd, launch_dist, launch_fn, start
     from .errors import SshlaunchError
     from .hosts import ResourcePool
-    from .results import JobFailed, RunResult
+    from .runs.results import JobFailed, RunResult
     from .selflaunch import is_distributed_worker, maybe_run_training
 else:
 

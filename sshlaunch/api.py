@@ -13,12 +13,12 @@ from typing import Any, ParamSpec, TypeVar, cast
 from . import hosts, launch
 from .errors import InputError, SshlaunchError
 from .hosts import ResourcePool
-from .options import Spec
-from .plan import hparams
-from .plan.request import read_job
-from .results import JobFailed, RunResult
-from .run import Run
-from .spec import CommandSpec, File, FunctionSpec, JobSpec
+from .inputs import hparams
+from .inputs.options import Spec
+from .inputs.request import read_job
+from .inputs.spec import CommandSpec, File, FunctionSpec, JobSpec
+from .launch.run import Run
+from .runs.results import JobFailed, RunResult
 
 _P = ParamSpec("_P")
 _S = TypeVar("_S")

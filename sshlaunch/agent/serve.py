@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import sys
 
-from . import interfaces, machine, network, processes, succession
+from . import fencing, interfaces, machine, network, processes
 from .attempt import Attempt
 from .lean import TYPE_CHECKING, in_thread, signal
 from .loop import Loop
@@ -36,7 +36,7 @@ class Agent:
         self._loop.on_signals(END_SIGNALS, self._on_end_signal)
         # A handler rather than SIG_IGN, which the ranks would inherit.
         self._loop.on_signals(IGNORED_SIGNALS, lambda: None)
-        self._loop.on_signals([succession.RETIRE], self._uplink.lose)
+        self._loop.on_signals([fencing.RETIRE], self._uplink.lose)
         signal.pthread_sigmask(signal.SIG_SETMASK, ())
         self._uplink.send(
             {
@@ -47,7 +47,7 @@ class Agent:
                 "environ": dict(os.environ),
                 "nccl_conf": machine.nccl_conf_names(),
                 "interfaces": interfaces.addresses(),
-                "identity": succession.identity(),
+                "identity": fencing.identity(),
                 "scratch": self._scratch,
             }
         )

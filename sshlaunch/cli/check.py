@@ -8,11 +8,11 @@ import sys
 from typing import Any
 
 from .. import launch
+from ..diagnosis import findings as judged
 from ..errors import InputError
-from ..events import Outcome
 from ..hosts import fold
 from ..plan.facts import Findings
-from ..report import findings as judged
+from ..runs.events import Outcome
 from .tables import aligned
 
 

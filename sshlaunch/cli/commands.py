@@ -11,12 +11,12 @@ from typing import Any
 
 from .. import launch
 from ..errors import InputError
+from ..inputs.request import JobRequest, read_job
+from ..inputs.secrets import stored_arguments
+from ..inputs.spec import ClusterSpec, CommandSpec, JobSpec
+from ..launch.run import Run
 from ..plan.preview import preview
-from ..plan.request import JobRequest, read_job
-from ..plan.secrets import stored_arguments
-from ..results import RunResult
-from ..run import Run
-from ..spec import ClusterSpec, CommandSpec, JobSpec
+from ..runs.results import RunResult
 from ..textfile import printable
 from .detach import detach
 

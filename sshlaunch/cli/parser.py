@@ -7,8 +7,9 @@ import os
 import sys
 from collections.abc import Sequence
 
-from .. import __version__, options, spec
+from .. import __version__
 from ..errors import InputError
+from ..inputs import options, spec
 from . import texts
 
 TYPE_CHECKING = False

@@ -9,14 +9,14 @@ import sys
 import time
 from typing import Any
 
-from .. import control
+from ..diagnosis import stacks
 from ..errors import InputError
 from ..hosts import fold
-from ..plan.request import shown_ranks
-from ..report import stacks
+from ..inputs.request import shown_ranks
 from ..report.console import Console, Style
 from ..report.replay import replay
-from ..report.runs import StoredRun, all_runs, find_run
+from ..runs import control
+from ..runs.stored import StoredRun, all_runs, find_run
 from ..textfile import printable
 from .tables import aligned
 

@@ -1,1 +1,1 @@
-"""From a spec, a pool and the facts of each host to every process's command and environment."""
+"""Pure functions from a request and the facts of each host to every process's place, command and variables."""

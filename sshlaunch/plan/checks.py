@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping
 
 from ..hosts import Host, fold
-from ..spec import GroupSpec
-from . import slips
+from ..inputs import slips
+from ..inputs.spec import GroupSpec
 from .facts import Facts, device_list
 from .plan import slots_of
 
@@ -14,7 +14,7 @@ from .plan import slots_of
 def problems(
     host: Host, facts: Facts, program: str | None, kind: str, spec: GroupSpec, *, needs_torch: bool
 ) -> Iterator[str]:
-    found, python = facts.inspection, facts.login.python
+    found, python = facts.inspection, facts.info.python
     if not found.folder_exists:
         yield f"there is no folder {found.folder}. Ship yours with --sync, or name another with --workdir"
     elif program is not None and not found.program_found:
@@ -34,7 +34,7 @@ def problems(
         yield f"{python} has no torch. Install it there, or choose another with --python or --setup.{others}"
     elif needs_torch and str(found.torch).startswith(("0.", "1.")):
         yield f"{python} has torch {found.torch}, and 2.0 or later is needed. Upgrade, or use --launcher direct"
-    names = dict.fromkeys(name for name, _ in facts.login.interfaces)
+    names = dict.fromkeys(name for name, _ in facts.info.interfaces)
     for name in (host.interface or spec.interface or "").split(","):
         if name and names and name not in names:
             yield f"no interface {name} has an address here. There are: {', '.join(names)}"
@@ -42,7 +42,7 @@ def problems(
 
 
 def _device_problems(host: Host, facts: Facts) -> Iterator[str]:
-    inherited, visible, gpus = device_list(facts.login.environ), facts.visible_devices, facts.inspection.gpus
+    inherited, visible, gpus = device_list(facts.info.environ), facts.visible_devices, facts.inspection.gpus
     if host.devices and inherited is not None and not set(host.devices) <= set(inherited):
         yield (
             f"devices {','.join(host.devices)} are not all within the host's "

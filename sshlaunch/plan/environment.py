@@ -2,120 +2,52 @@
 
 from __future__ import annotations
 
-import fnmatch
 import os
-import re
 import sys
 from collections.abc import Mapping
-from dataclasses import dataclass
 
-from ..errors import InputError
 from ..hosts import Host
-from ..spec import ClusterSpec, GroupSpec, as_tuple
-from ..textfile import printable
-from .envfile import Template, read_env_file
-from .facts import Login
-from .secrets import is_secret_name
-
-_FORWARDED = re.compile(r"(NCCL|TORCH|PYTORCH|GLOO|FI|UCX|DS|ACCELERATE)_.*|OMP_NUM_THREADS")
-_MENTIONED = ("HF_", "WANDB_")
-_PRESETS = {
-    "ib": {"NCCL_NET": "IB", "NCCL_IB_DISABLE": "0"},
-    "tcp": {"NCCL_NET": "Socket", "NCCL_SOCKET_NTHREADS": "4", "NCCL_NSOCKS_PERTHREAD": "4"},
-    "efa": {"FI_PROVIDER": "efa", "FI_EFA_USE_HUGE_PAGE": "0"},
-}
-_NAME = re.compile(r"[A-Za-z_]\w*", re.ASCII)
-_GLOB = re.compile(r"[\w*?\[\]!-]+", re.ASCII)
+from ..inputs.variables import Layers
+from .facts import AgentInfo
 
 
-@dataclass(frozen=True, repr=False)
-class Layers:
-    """The user's choices, read and checked before any host is asked."""
-
-    forwarded: Mapping[str, str]
-    python_path: str | None
-    tuning: Mapping[str, str]
-    interface: str | None
-    files: tuple[tuple[str, Template], ...]
-    given: Mapping[str, str]
-
-
-def read_layers(spec: ClusterSpec, local: Mapping[str, str], more_files: tuple[str, ...] = ()) -> Layers:
-    files = tuple(pair for path in (*more_files, *as_tuple(spec.env_file)) for pair in read_env_file(path))
-    given = dict(pair for entry in as_tuple(spec.env) for pair in _given(entry, local))
-    if not isinstance(spec, GroupSpec):
-        return Layers({}, None, {}, None, files, given)
-    forwarded = {
-        name: value
-        for name, value in local.items()
-        if _FORWARDED.fullmatch(name) and not is_secret_name(name)
-    }
-    tuning = {
-        **({"NCCL_DEBUG": "info"} if spec.nccl_info else {}),
-        **_PRESETS.get(spec.nccl_preset or "", {}),
-    }
-    return Layers(forwarded, local.get("PYTHONPATH"), tuning, spec.interface, files, given)
-
-
-def not_forwarded(layers: Layers, local: Mapping[str, str]) -> str | None:
-    """One line on the settings that people most often expect to travel."""
-    chosen = {*layers.given, *(name for name, _ in layers.files)}
-    globs = [f"{start}*" for start in _MENTIONED if any(n.startswith(start) for n in set(local) - chosen)]
-    if not globs:
-        return None
-    flags = " ".join(f"--env '{glob}'" for glob in globs)
-    return f"your {' and '.join(globs)} variables stay on this machine; {flags} forwards them"
-
-
-def chosen_environment(layers: Layers, host: Host, login: Login) -> dict[str, str]:
+def chosen_environment(layers: Layers, host: Host, info: AgentInfo) -> dict[str, str]:
     """Everything but the automatic values and the rank variables."""
     env: dict[str, str] = {}
-    if "/" in login.python and "PATH" in login.environ:
-        env["PATH"] = _leading(os.path.dirname(login.python), login.environ["PATH"])
+    if "/" in info.python and "PATH" in info.environ:
+        env["PATH"] = _leading(os.path.dirname(info.python), info.environ["PATH"])
     env |= layers.forwarded
-    if layers.python_path and login.python == sys.executable:
+    if layers.python_path and info.python == sys.executable:
         env["PYTHONPATH"] = layers.python_path
     env |= layers.tuning
-    env |= _interface(layers.interface, login)
+    env |= _interface(layers.interface, info)
     for name, template in layers.files:
-        env[name] = template.expand({**login.environ, **env})
+        env[name] = template.expand({**info.environ, **env})
     env |= layers.given
-    env |= _interface(host.interface, login)
+    env |= _interface(host.interface, info)
     if host.devices is not None:
         env["CUDA_VISIBLE_DEVICES"] = ",".join(host.devices)
     return env | dict(host.env)
 
 
-def unless_set(automatic: Mapping[str, str], login: Login) -> dict[str, str]:
+def unless_set(automatic: Mapping[str, str], info: AgentInfo) -> dict[str, str]:
     """Automatic values give way to the host's environment and to its nccl.conf."""
-    taken = login.nccl_conf | set(login.environ)
+    taken = info.nccl_conf | set(info.environ)
     return {name: value for name, value in automatic.items() if name not in taken}
 
 
-def nccl_interface(names: str, login: Login) -> str:
+def nccl_interface(names: str, info: AgentInfo) -> str:
     """NCCL reads a name as a prefix, so eth1 needs its exact form on a host that has an eth10."""
     wanted = names.split(",")
-    ambiguous = any(name.startswith(tuple(wanted)) and name not in wanted for name, _ in login.interfaces)
+    ambiguous = any(name.startswith(tuple(wanted)) and name not in wanted for name, _ in info.interfaces)
     return "=" + names if ambiguous else names
 
 
-def _interface(names: str | None, login: Login) -> dict[str, str]:
+def _interface(names: str | None, info: AgentInfo) -> dict[str, str]:
     if names is None:
         return {}
-    return {"NCCL_SOCKET_IFNAME": nccl_interface(names, login), "GLOO_SOCKET_IFNAME": names}
+    return {"NCCL_SOCKET_IFNAME": nccl_interface(names, info), "GLOO_SOCKET_IFNAME": names}
 
 
 def _leading(folder: str, path: str) -> str:
     return path if path.split(":")[0] == folder else f"{folder}:{path}"
-
-
-def _given(entry: str, local: Mapping[str, str]) -> list[tuple[str, str]]:
-    name, has_value, value = entry.partition("=")
-    if _NAME.fullmatch(name):
-        if not has_value and name not in local:
-            raise InputError(f"--env {name}: that variable is not set here. Export it, or write {name}=VALUE")
-        return [(name, value if has_value else local[name])]
-    if not has_value and _GLOB.fullmatch(name) and set(name) & set("*?["):
-        return [(other, local[other]) for other in local if fnmatch.fnmatchcase(other, name)]
-    shown = printable(re.split(r"[\s:]", name)[0][:40])
-    raise InputError(f"--env {shown}: expected NAME=VALUE, NAME or a glob such as 'WANDB_*'")

@@ -12,7 +12,7 @@ class Unknown(str):
 
 
 @dataclass(frozen=True)
-class Login:
+class AgentInfo:
     """What the agent says as it starts."""
 
     hostname: str
@@ -46,18 +46,18 @@ class Inspection:
 
 @dataclass(frozen=True)
 class Facts:
-    login: Login
+    info: AgentInfo
     inspection: Inspection
     # The variables that the user's choices add to the login environment.
     env: Mapping[str, str] = field(repr=False)
 
     @property
     def visible_devices(self) -> list[str] | None:
-        return device_list({**self.login.environ, **self.env})
+        return device_list({**self.info.environ, **self.env})
 
 
 @dataclass(frozen=True)
-class Meeting:
+class Rendezvous:
     """Where the ranks find each other, and by host label, the variables that put them on that network."""
 
     address: str

@@ -9,10 +9,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from ..hosts import Host
-from . import launchers
+from ..inputs.launchers import launcher_of
+from ..inputs.request import JobRequest
+from . import commands
 from .environment import unless_set
-from .facts import Facts, Meeting, Unknown
-from .request import JobRequest
+from .facts import Facts, Rendezvous, Unknown
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,7 @@ class Node:
 @dataclass(frozen=True)
 class Plan:
     nodes: tuple[Node, ...]
-    meeting: Meeting | None = None
+    rendezvous: Rendezvous | None = None
     attempt: int = 0
     # Whether each rank gets the hook that reports its stack.
     hook: bool = False
@@ -57,7 +58,7 @@ class Plan:
 
 
 @dataclass(frozen=True)
-class Seat:
+class NodeAssignment:
     """One node of the job. It has no facts where another supervisor starts it."""
 
     slots: int
@@ -66,7 +67,7 @@ class Seat:
 
 
 def slots_of(host: Host, facts: Facts) -> int:
-    visible, granted = facts.visible_devices, facts.login.environ.get("SLURM_GPUS_ON_NODE", "")
+    visible, granted = facts.visible_devices, facts.info.environ.get("SLURM_GPUS_ON_NODE", "")
     gpus = (
         len(visible)
         if visible is not None
@@ -77,29 +78,33 @@ def slots_of(host: Host, facts: Facts) -> int:
     return host.slots or gpus or 1
 
 
-def seats_for(request: JobRequest, facts: Mapping[Host, Facts]) -> list[Seat]:
+def seats_for(request: JobRequest, facts: Mapping[Host, Facts]) -> list[NodeAssignment]:
     """The job's nodes in the order of their node ranks."""
-    ours = [Seat(slots_of(host, facts[host]), host, facts[host]) for host in request.pool.hosts]
-    layout = request.source.layout
+    ours = [NodeAssignment(slots_of(host, facts[host]), host, facts[host]) for host in request.pool.hosts]
+    layout = request.selection.layout
     if layout is None:
         return ours
     return [
-        ours[0] if node_rank == layout.node_rank else Seat(slots or ours[0].slots)
+        ours[0] if node_rank == layout.node_rank else NodeAssignment(slots or ours[0].slots)
         for node_rank, slots in enumerate(layout.slots)
     ]
 
 
 def make_plan(
-    request: JobRequest, seats: Sequence[Seat], meeting: Meeting, run_id: str, attempt: int = 0
+    request: JobRequest,
+    seats: Sequence[NodeAssignment],
+    rendezvous: Rendezvous,
+    run_id: str,
+    attempt: int = 0,
 ) -> Plan:
-    job = _Planner(request, [seat.slots for seat in seats], meeting, run_id, attempt)
+    job = _Planner(request, [seat.slots for seat in seats], rendezvous, run_id, attempt)
     nodes = [
         job.node(index, seat.host, seat.facts) for index, seat in enumerate(seats) if seat.host and seat.facts
     ]
     spec = request.spec
     # The hook shows in PYTHONPATH until a Python removes it, so other programs get it only when it is needed.
     hook = not spec.no_python or spec.hang_timeout is not None
-    return Plan(tuple(nodes), meeting, attempt, hook, request.source.layout is not None)
+    return Plan(tuple(nodes), rendezvous, attempt, hook, request.selection.layout is not None)
 
 
 def script_and_arguments(request: JobRequest, scratch: str) -> tuple[str, list[str]]:
@@ -123,7 +128,7 @@ def _in_scratch(scratch: str, name: str) -> str:
 class _Planner:
     request: JobRequest
     slots: Sequence[int]
-    meeting: Meeting
+    rendezvous: Rendezvous
     run_id: str
     attempt: int
 
@@ -142,35 +147,35 @@ class _Planner:
     @property
     def rendezvous_id(self) -> str:
         """All nodes must agree on it, and separate supervisors share no run id."""
-        return self.run_id if self.request.source.layout is None else f"sshlaunch-{self.meeting.port}"
+        return self.run_id if self.request.selection.layout is None else f"sshlaunch-{self.rendezvous.port}"
 
     def node(self, node_rank: int, host: Host, facts: Facts) -> Node:
-        request, login, slots = self.request, facts.login, self.slots[node_rank]
-        layout = request.source.layout
-        script, args = script_and_arguments(request, login.scratch)
+        request, info, slots = self.request, facts.info, self.slots[node_rank]
+        layout = request.selection.layout
+        script, args = script_and_arguments(request, info.scratch)
         texts = {
             script: request.script_source,
-            _in_scratch(login.scratch, "hparams.json"): request.hparams_file,
+            _in_scratch(info.scratch, "hparams.json"): request.hparams_file,
         }
         ranks = [
             Rank(
                 self.first_ranks[node_rank] + local_rank,
-                launchers.rank_command(request.spec, login.python, script, args, local_rank, slots),
-                self._rank_variables(node_rank, local_rank, login.scratch),
+                commands.rank_command(request.spec, info.python, script, args, local_rank, slots),
+                self._rank_variables(node_rank, local_rank, info.scratch),
             )
             for local_rank in range(slots)
         ]
-        torchrun = launchers.torchrun_command(
-            login, self.meeting, self.rendezvous_id, len(self.slots), node_rank, slots
+        torchrun = commands.torchrun_command(
+            info, self.rendezvous, self.rendezvous_id, len(self.slots), node_rank, slots
         )
-        uses_torchrun = launchers.launcher_of(request.spec).uses_torchrun
+        uses_torchrun = launcher_of(request.spec).uses_torchrun
         return Node(
             host,
             node_rank,
-            login.python,
+            info.python,
             facts.inspection.folder,
             env={
-                **unless_set(self._automatic(host, slots), login),
+                **unless_set(self._automatic(host, slots), info),
                 **facts.env,
                 **self._node_variables(node_rank),
             },
@@ -180,8 +185,8 @@ class _Planner:
         )
 
     def _automatic(self, host: Host, slots: int) -> dict[str, str]:
-        spec, layout = self.request.spec, self.request.source.layout
-        launcher = launchers.launcher_of(spec)
+        spec, layout = self.request.spec, self.request.selection.layout
+        launcher = launcher_of(spec)
         return {
             **automatic_for_ranks(slots),
             **(
@@ -192,15 +197,15 @@ class _Planner:
             **({"PYTHONUNBUFFERED": "1"} if spec.no_python else {}),
             **({"NCCL_IB_DISABLE": "0", "NCCL_NET_GDR_LEVEL": "2"} if spec.nccl_info else {}),
             **(launcher.across_hosts if len(self.slots) > 1 else {}),
-            **self.meeting.interfaces.get(host.label, {}),
+            **self.rendezvous.interfaces.get(host.label, {}),
             **(layout.env if layout else {}),
         }
 
     def _node_variables(self, node_rank: int) -> dict[str, str]:
         slots, nodes, world_size = self.slots[node_rank], len(self.slots), self.first_ranks[-1]
         return _strings(
-            MASTER_ADDR=self.meeting.address,
-            MASTER_PORT=self.meeting.port,
+            MASTER_ADDR=self.rendezvous.address,
+            MASTER_PORT=self.rendezvous.port,
             WORLD_SIZE=world_size,
             ROLE_WORLD_SIZE=world_size,
             ROLE_NAME="default",
@@ -215,7 +220,7 @@ class _Planner:
             TORCHELASTIC_RUN_ID=self.rendezvous_id,
             TORCHELASTIC_RESTART_COUNT=self.attempt,
             TORCHELASTIC_MAX_RESTARTS=self.request.spec.max_restarts,
-            TORCHELASTIC_USE_AGENT_STORE=launchers.launcher_of(self.request.spec).uses_torchrun,
+            TORCHELASTIC_USE_AGENT_STORE=launcher_of(self.request.spec).uses_torchrun,
         )
 
     def _rank_variables(self, node_rank: int, local_rank: int, scratch: str) -> dict[str, str]:

@@ -6,12 +6,12 @@ import sys
 from typing import Any
 
 from ..hosts import Host
-from . import launchers
+from ..inputs.request import JobRequest
+from ..inputs.secrets import shown_environment
+from . import commands
 from .environment import chosen_environment
-from .facts import Facts, Inspection, Login, Meeting, Unknown
+from .facts import AgentInfo, Facts, Inspection, Rendezvous, Unknown
 from .plan import Node, make_plan, script_and_arguments, seats_for
-from .request import JobRequest
-from .secrets import shown_environment
 
 _SCRATCH = Unknown("<temporary folder>")
 _RUN_ID = Unknown("<run id>")
@@ -20,18 +20,20 @@ _SLOTS = Unknown("<its GPUs>")
 
 def preview(request: JobRequest) -> tuple[dict[str, Any], list[str]]:
     """The form that `--dry-run --json` prints, with None for what only a host can tell, and a rank's command."""
-    spec, hosts, layout = request.spec, request.pool.hosts, request.source.layout
+    spec, hosts, layout = request.spec, request.pool.hosts, request.selection.layout
     found = "127.0.0.1" if len(hosts) == 1 else Unknown(f"<address of {hosts[0].label}>")
-    meeting = Meeting(spec.master_addr or hosts[0].addr or found, spec.master_port or Unknown("<free port>"))
+    rendezvous = Rendezvous(
+        spec.master_addr or hosts[0].addr or found, spec.master_port or Unknown("<free port>")
+    )
     if layout is not None:
-        meeting = Meeting(layout.master, layout.port)
+        rendezvous = Rendezvous(layout.master, layout.port)
     seats = seats_for(request, {host: _assumed(request, host) for host in hosts})
-    plan = make_plan(request, seats, meeting, _RUN_ID)
+    plan = make_plan(request, seats, rendezvous, _RUN_ID)
     complete = all(host.slots for host in hosts)
     script, args = script_and_arguments(request, _SCRATCH)
 
     def rank_command(node: Node) -> list[str]:
-        return launchers.rank_command(
+        return commands.rank_command(
             spec, node.python, script, args, "<local rank>", node.host.slots or _SLOTS
         )
 
@@ -66,6 +68,6 @@ def preview(request: JobRequest) -> tuple[dict[str, Any], list[str]]:
 
 def _assumed(request: JobRequest, host: Host) -> Facts:
     python = request.python_on(host) or sys.executable
-    login = Login(host.name, python, (), {}, frozenset(), (), _SCRATCH)
+    info = AgentInfo(host.name, python, (), {}, frozenset(), (), _SCRATCH)
     inspection = Inspection(request.folder_on(host), True, True, None, None, [], 0)
-    return Facts(login, inspection, chosen_environment(request.layers, host, login))
+    return Facts(info, inspection, chosen_environment(request.layers, host, info))

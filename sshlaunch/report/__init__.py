@@ -1,1 +1,1 @@
-"""What becomes of the supervisor's events: the console, the run folder, and the report on a failure."""
+"""The console: what a run shows, as it happens or from its logs."""

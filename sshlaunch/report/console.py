@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 
-from .. import events
+from ..runs import events
 from .lines import Lines
 from .outlet import Outlet, descriptor
 from .screen import Screen

@@ -11,9 +11,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from .. import events
+from ..runs import events
+from ..runs.stored import StoredRun
 from .console import Console
-from .runs import StoredRun
 
 _BLOCK = 256 * 1024
 _POLL = 0.1

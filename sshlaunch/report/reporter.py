@@ -9,12 +9,12 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from .. import events
+from ..diagnosis.explain import Report, explain
+from ..runs import events
+from ..runs.folder import RunFolder
+from ..runs.recorder import Recorder
 from .console import Console
-from .diagnosis import Report, explain
-from .folder import RunFolder
 from .folding import folded
-from .recorder import Recorder
 
 _TICK = 0.1
 # How long a write may take, once the user wants the run over.

@@ -11,7 +11,13 @@ from collections.abc import Callable
 
 from ..agent.processes import KILL_WAIT
 from ..agent.wire import Message
-from ..events import (
+from ..diagnosis import culprit
+from ..hosts import fold, name_ranks
+from ..inputs.spec import ClusterSpec
+from ..plan.plan import Node, Plan
+from ..remote.client import AgentClient, Lost
+from ..remote.group import AgentGroup
+from ..runs.events import (
     AttemptEnded,
     AttemptStarted,
     Notice,
@@ -24,13 +30,7 @@ from ..events import (
     Stack,
     StateChanged,
 )
-from ..hosts import fold, name_ranks
-from ..plan.plan import Node, Plan
-from ..spec import ClusterSpec
 from ..transport.bootstrap import last_lines
-from . import culprit
-from .fleet import Fleet
-from .link import Link, Lost
 
 # While only victims have died, the culprit gets this long to finish dying and so leave its evidence.
 _SETTLE = 5.0
@@ -43,20 +43,20 @@ class Attempt:
 
     def __init__(
         self,
-        fleet: Fleet,
+        agents: AgentGroup,
         plan: Plan,
         spec: ClusterSpec,
         *,
         hang_timeout: float | None = None,
         independent: bool = False,
     ) -> None:
-        self._fleet = fleet
-        self._emit = fleet.emit
+        self._agents = agents
+        self._emit = agents.emit
         self._plan = plan
         self._spec = spec
         self._hang_timeout = hang_timeout
         self._independent = independent
-        self._nodes = {fleet.links[node.host]: node for node in plan.nodes}
+        self._nodes = {agents.clients[node.host]: node for node in plan.nodes}
         # The hosts that have not yet said that they are clean.
         self._busy = set(self._nodes)
         self._awaited = set(plan.hosts)
@@ -73,29 +73,29 @@ class Attempt:
         self._over = asyncio.Event()
         # For a restart: hosts that could not confirm their clean-up, whose agents were told to end, and that
         # have processes left, by the states of those.
-        self.unconfirmed: set[Link] = set()
-        self.leaving: set[Link] = set()
-        self.survivors: dict[Link, set[str]] = {}
+        self.unconfirmed: set[AgentClient] = set()
+        self.leaving: set[AgentClient] = set()
+        self.survivors: dict[AgentClient, set[str]] = {}
 
     async def run(self) -> Outcome:
         self._emit(StateChanged("start"))
         self._emit(AttemptStarted(self._plan))
-        self._fleet.listener = self._on_message
-        for link, node in self._nodes.items():
-            link.send(self._start_order(node))
-        for link in [link for link in self._nodes if not link.alive]:
-            self._on_lost(link)
+        self._agents.listener = self._on_message
+        for client, node in self._nodes.items():
+            client.send(self._start_order(node))
+        for client in [client for client in self._nodes if not client.alive]:
+            self._on_lost(client)
         if self._hang_timeout is not None:
             self._timers.append(asyncio.create_task(self._watch_for_hang(self._hang_timeout)))
         try:
             await self._over.wait()
         finally:
-            self._fleet.listener = None
+            self._agents.listener = None
             for timer in self._timers:
                 timer.cancel()
         if self._leftovers and self._verdict is None:
             names = sorted({name for names in self._leftovers.values() for name in names})
-            hosts = fold(link.label for link in self._nodes if link.label in self._leftovers)
+            hosts = fold(client.label for client in self._nodes if client.label in self._leftovers)
             text = f"ended what the job left running on {hosts}: {', '.join(names[:8])}"
             self._emit(Notice("info", text))
         outcome = self._outcome()
@@ -119,9 +119,9 @@ class Attempt:
 
     async def stacks(self, *, force: bool) -> dict[int, Stack]:
         """Where each running rank is. A rank that does not say has an empty stack."""
-        links = [link for link in self._nodes if link.alive]
-        answers, _ = await self._fleet.each(
-            "collecting stacks", links, lambda link: link.request("stacks", force=force), 6
+        clients = [client for client in self._nodes if client.alive]
+        answers, _ = await self._agents.each(
+            "collecting stacks", clients, lambda client: client.request("stacks", force=force), 6
         )
         found = {rank: frames for answer in answers.values() for rank, frames in answer}
         return {rank: tuple(map(tuple, found.get(rank, ()))) for rank in sorted(self._running)}
@@ -147,43 +147,43 @@ class Attempt:
         }
 
     def _order(self, kind: str, **fields: object) -> None:
-        for link in self._busy:
-            link.send({"type": kind, "attempt": self._plan.attempt, **fields})
+        for client in self._busy:
+            client.send({"type": kind, "attempt": self._plan.attempt, **fields})
 
     def _later(self, seconds: float, callback: Callable[[], None]) -> None:
         self._timers.append(asyncio.get_running_loop().call_later(seconds, callback))
 
-    def _on_message(self, link: Link, message: Message, body: bytes) -> bool:
+    def _on_message(self, client: AgentClient, message: Message, body: bytes) -> bool:
         kind, attempt = message.pop("type"), message.pop("attempt", self._plan.attempt)
-        if link not in self._busy or attempt != self._plan.attempt:
+        if client not in self._busy or attempt != self._plan.attempt:
             return False
         if kind == "output":
             self._last_output = time.monotonic()
-            taken = functools.partial(link.acknowledge, len(body))
-            self._emit(Output(attempt, message["rank"], link.label, message["stream"], body, taken))
+            taken = functools.partial(client.acknowledge, len(body))
+            self._emit(Output(attempt, message["rank"], client.label, message["stream"], body, taken))
         elif kind == "started":
-            self._on_start(RankStarted(attempt, host=link.label, **message))
+            self._on_start(RankStarted(attempt, host=client.label, **message))
         elif kind == "exited":
-            self._on_exit(RankExited(attempt, host=link.label, **message))
+            self._on_exit(RankExited(attempt, host=client.label, **message))
         elif kind == "launcher_exited" and self._dismissed and not message["returncode"]:
             self._release()
-        elif kind in ("launcher_exited", "leaving") and not (self._unfinished(link) or self._dismissed):
+        elif kind in ("launcher_exited", "leaving") and not (self._unfinished(client) or self._dismissed):
             # Its part of the job is done, so it may go.
-            self.leaving |= {link} if kind == "leaving" else set()
-            link.send({"type": "release", "attempt": attempt})
+            self.leaving |= {client} if kind == "leaving" else set()
+            client.send({"type": "release", "attempt": attempt})
         elif kind == "launcher_exited":
-            self._on_launcher_exit(link, message["returncode"], message["output"])
+            self._on_launcher_exit(client, message["returncode"], message["output"])
         elif kind == "leaving":
-            self.leaving.add(link)
-            self._host_failed(link, "lost", "its agent was told to end")
+            self.leaving.add(client)
+            self._host_failed(client, "lost", "its agent was told to end")
         elif kind == "lost":
-            self._on_lost(link)
+            self._on_lost(client)
         elif kind == "done":
-            self._on_done(link, message)
+            self._on_done(client, message)
         return True
 
-    def _unfinished(self, link: Link) -> set[int]:
-        return {rank.rank for rank in self._nodes[link].ranks} & (self._running | self._awaited)
+    def _unfinished(self, client: AgentClient) -> set[int]:
+        return {rank.rank for rank in self._nodes[client].ranks} & (self._running | self._awaited)
 
     def _on_start(self, started: RankStarted) -> None:
         self._last_output = time.monotonic()
@@ -204,46 +204,46 @@ class Attempt:
                 self._later(_SETTLE, functools.partial(self._stop, "failed", 1, "ranks lost a peer"))
         self._release_if_idle()
 
-    def _on_launcher_exit(self, link: Link, returncode: int, output: str) -> None:
+    def _on_launcher_exit(self, client: AgentClient, returncode: int, output: str) -> None:
         how = f"exit code {returncode}" if returncode >= 0 else signal.Signals(-returncode).name
         errors = [line for line in output.splitlines() if line[:1].isalpha()]
         said = last_lines("\n".join(errors), 2) if returncode >= 0 else ""
-        reason: Reason = "unfit" if self._unfinished(link) & self._awaited and returncode >= 0 else "lost"
-        self._host_failed(link, reason, f"torchrun ended with {how}\n{said}".strip())
+        reason: Reason = "unfit" if self._unfinished(client) & self._awaited and returncode >= 0 else "lost"
+        self._host_failed(client, reason, f"torchrun ended with {how}\n{said}".strip())
 
-    def _on_lost(self, link: Link) -> None:
-        unfinished = self._unfinished(link)
+    def _on_lost(self, client: AgentClient) -> None:
+        unfinished = self._unfinished(client)
         self._running -= unfinished
         self._awaited -= unfinished
-        self._busy.discard(link)
-        self.unconfirmed.add(link)
+        self._busy.discard(client)
+        self.unconfirmed.add(client)
         wait = self._spec.lost_timeout + self._spec.grace
         text = f"it could not confirm its clean-up. Its agent, if alive, does that within {wait:g} s of losing contact"
-        self._unclean.append(Problem(link.label, text))
+        self._unclean.append(Problem(client.label, text))
         if unfinished:
-            self._host_failed(link, "lost", str(link.failure))
+            self._host_failed(client, "lost", str(client.failure))
         self._release_if_idle()
         if not self._busy:
             self._over.set()
 
-    def _on_done(self, link: Link, message: Message) -> None:
+    def _on_done(self, client: AgentClient, message: Message) -> None:
         if message["leftovers"]:
-            self._leftovers[link.label] = message["leftovers"]
+            self._leftovers[client.label] = message["leftovers"]
         for left in message["survivors"]:
-            self.survivors.setdefault(link, set()).add(left["state"])
+            self.survivors.setdefault(client, set()).add(left["state"])
             stuck = "it is stuck in the kernel" if left["state"] == "D" else "it may belong to another user"
             self._unclean.append(
-                Problem(link.label, f"pid {left['pid']} ({left['name']}) survived SIGKILL: {stuck}")
+                Problem(client.label, f"pid {left['pid']} ({left['name']}) survived SIGKILL: {stuck}")
             )
-        self._busy.discard(link)
+        self._busy.discard(client)
         if not self._busy:
             self._over.set()
 
-    def _host_failed(self, link: Link, reason: Reason, text: str) -> None:
+    def _host_failed(self, client: AgentClient, reason: Reason, text: str) -> None:
         if self._verdict is None or self._verdict.reason == "lost":
-            self._problems.append(Problem(link.label, text))
+            self._problems.append(Problem(client.label, text))
         if not self._independent:
-            self._stop(reason, 255, f"{link.label} {'was lost' if reason == 'lost' else 'could not start'}")
+            self._stop(reason, 255, f"{client.label} {'was lost' if reason == 'lost' else 'could not start'}")
 
     def _stop(self, reason: Reason, returncode: int, cause: str, number: int = signal.SIGTERM) -> None:
         """The first call gives the verdict."""
@@ -292,31 +292,35 @@ class Attempt:
         if not self._killed:
             self._killed = True
             heard = [
-                link.label for link in self._nodes if link in self._busy and not self._fleet.is_silent(link)
+                client.label
+                for client in self._nodes
+                if client in self._busy and not self._agents.is_silent(client)
             ]
             if self._running or (heard and self._spec.grace):
                 whom = name_ranks(self._running) if self._running else f"what the ranks left on {fold(heard)}"
                 self._emit(Notice("warning", f"sending SIGKILL to {whom}{when}"))
             self._order("kill")
             self._later(_LAST_WORD, lambda: self._give_up(self._busy))
-        self._give_up({link for link in self._busy if self._fleet.is_silent(link)})
+        self._give_up({client for client in self._busy if self._agents.is_silent(client)})
 
-    def _give_up(self, links: set[Link]) -> None:
-        for link in list(links):
-            link.fail(Lost("it did not answer the order to kill"))
+    def _give_up(self, clients: set[AgentClient]) -> None:
+        for client in list(clients):
+            client.fail(Lost("it did not answer the order to kill"))
 
     async def _watch_for_hang(self, timeout: float) -> None:
         while self._verdict is None and not self._released:
             await asyncio.sleep(min(1, timeout / 10))
             # Ranks that have not started, wait for our console or cannot be heard are not the ones that hang.
-            if self._awaited or any(link.throttled or self._fleet.is_silent(link) for link in self._busy):
+            if self._awaited or any(
+                client.throttled or self._agents.is_silent(client) for client in self._busy
+            ):
                 self._last_output = time.monotonic()
             elif time.monotonic() - self._last_output > timeout and not any(
                 e.returncode for e in self._exits
             ):
                 # An outage that is too young to be announced looks the same, so all hosts must answer first.
                 quiet_since = self._last_output
-                await self._fleet.each("checking", list(self._busy), lambda link: link.request("ping"))
+                await self._agents.each("checking", list(self._busy), lambda client: client.request("ping"))
                 if self._last_output == quiet_since and self._running and self._verdict is None:
                     self._stacks = await self.stacks(force=True)
                     self._stop("hung", 124, f"no rank has written for {timeout:g} s (--hang-timeout)")

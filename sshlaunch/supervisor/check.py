@@ -8,16 +8,17 @@ import json
 import time
 from collections.abc import Callable
 
-from ..events import Outcome
+from ..inputs.request import JobRequest
 from ..plan.facts import Facts, Findings, HostFindings
-from ..plan.plan import Seat, make_plan, slots_of
-from ..plan.request import JobRequest
-from . import blobs, rendezvous
+from ..plan.plan import NodeAssignment, make_plan, slots_of
+from ..remote import blobs
+from ..remote.client import AgentClient
+from ..remote.group import HostsFailed, judge
+from ..runs.events import Outcome
+from . import rendezvous
 from .attempt import Attempt
-from .fleet import HostsFailed, judge
-from .link import Link
+from .inspection import CHECK_LIMIT, survey
 from .supervisor import Supervisor
-from .survey import CHECK_LIMIT, survey
 
 
 async def run_check(
@@ -28,13 +29,13 @@ async def run_check(
     supervisor: Supervisor,
 ) -> Outcome:
     """Fills in `findings`, and calls `show` once the hosts' part is there. `request` is the all-reduce's job."""
-    fleet, spec, hosts = supervisor.fleet, request.spec, request.pool.hosts
-    await fleet.connect(hosts)
+    agents, spec, hosts = supervisor.agents, request.spec, request.pool.hosts
+    await agents.connect(hosts)
     facts, failures = await survey(supervisor, request, hosts, program, needs_torch=True)
-    examined, unanswered = await fleet.each(
+    examined, unanswered = await agents.each(
         "examining",
-        [fleet.links[host] for host in facts],
-        lambda link: _examine(link, facts[link.host]),
+        [agents.clients[host] for host in facts],
+        lambda client: _examine(client, facts[client.host]),
         CHECK_LIMIT,
     )
     findings.hosts = {host.label: examined.get(host) for host in hosts}
@@ -42,7 +43,7 @@ async def run_check(
     try:
         if verdict is not None:
             return dataclasses.replace(verdict, cause="the cluster is not ready")
-        meeting = await rendezvous.arrange(fleet, facts, spec.master_addr, spec.master_port)
+        meeting = await rendezvous.arrange(agents, facts, spec.master_addr, spec.master_port)
         for host in hosts:
             examined[host].interface = meeting.routes.get(host.label)
     except HostsFailed as failure:
@@ -50,12 +51,12 @@ async def run_check(
     finally:
         await asyncio.to_thread(show)
 
-    seats = [Seat(slots_of(host, facts[host]), host, facts[host]) for host in hosts]
+    seats = [NodeAssignment(slots_of(host, facts[host]), host, facts[host]) for host in hosts]
     plan = make_plan(_as_script(request), seats, meeting, supervisor.run_id)
-    outcome = await supervisor.watch(Attempt(fleet, plan, spec, hang_timeout=spec.hang_timeout))
+    outcome = await supervisor.watch(Attempt(agents, plan, spec, hang_timeout=spec.hang_timeout))
     if outcome.reason == "succeeded":
-        timing = await fleet.all(
-            "checking", [fleet.links[hosts[0]]], lambda link: blobs.get(link, "timing.json")
+        timing = await agents.all(
+            "checking", [agents.clients[hosts[0]]], lambda client: blobs.get(client, "timing.json")
         )
         findings.all_reduce = json.loads(timing[hosts[0]] or "null")
     return outcome
@@ -66,22 +67,22 @@ def _as_script(request: JobRequest) -> JobRequest:
     return dataclasses.replace(request, spec=request.spec.replace(module=False, no_python=False))
 
 
-async def _examine(link: Link, facts: Facts) -> HostFindings:
-    found = await link.request("health.examine", folder=facts.inspection.folder, env=facts.env)
+async def _examine(client: AgentClient, facts: Facts) -> HostFindings:
+    found = await client.request("health.examine", folder=facts.inspection.folder, env=facts.env)
     return HostFindings(
-        python=".".join(map(str, link.login.python_version)),
+        python=".".join(map(str, client.info.python_version)),
         torch=facts.inspection.torch,
-        clock_skew=await _skew(link),
+        clock_skew=await _skew(client),
         **found,
     )
 
 
-async def _skew(link: Link) -> float:
+async def _skew(client: AgentClient) -> float:
     """Against this machine, from the quickest of a few round trips."""
     samples = []
     for _ in range(3):
         before = time.time()
-        theirs: float = await link.request("health.clock")
+        theirs: float = await client.request("health.clock")
         after = time.time()
         samples.append((after - before, theirs - (before + after) / 2))
     return round(min(samples)[1], 3)

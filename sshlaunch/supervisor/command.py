@@ -4,39 +4,39 @@ from __future__ import annotations
 
 import dataclasses
 
-from ..events import Outcome
-from ..plan.command import command_plan
-from ..plan.facts import Login
-from ..plan.request import Request
-from ..spec import ClusterSpec
+from ..inputs.request import Request
+from ..inputs.spec import ClusterSpec
+from ..plan.facts import AgentInfo
+from ..plan.shell import command_plan
+from ..remote.client import AgentClient
+from ..remote.group import judge
+from ..runs.events import Outcome
 from ..transport.stream import Unfit
 from .attempt import Attempt
-from .fleet import judge
-from .link import Link
+from .inspection import CHECK_LIMIT, furnish
 from .supervisor import Supervisor
-from .survey import CHECK_LIMIT, furnish
 
 
 async def run_exec(request: Request[ClusterSpec], command: str, supervisor: Supervisor) -> Outcome:
-    fleet, spec = supervisor.fleet, request.spec
+    agents, spec = supervisor.agents, request.spec
 
-    async def place(link: Link) -> tuple[Login, str]:
+    async def place(client: AgentClient) -> tuple[AgentInfo, str]:
         # Looking after a host must not depend on it having our current folder.
-        named = link.host.workdir or spec.workdir
-        choices = [request.folder_on(link.host), *([] if named else ["~", "/"])]
-        folder = await link.request("machine.first_folder", choices=choices)
+        named = client.host.workdir or spec.workdir
+        choices = [request.folder_on(client.host), *([] if named else ["~", "/"])]
+        folder = await client.request("machine.first_folder", choices=choices)
         if folder is None:
             raise Unfit(f"there is no folder {named}. Check --workdir")
-        return link.login, folder
+        return client.info, folder
 
-    await fleet.connect(request.pool.hosts)
-    links, failures = await furnish(supervisor, request, request.pool.hosts)
-    places, unfit = await fleet.each("checking", links, place, CHECK_LIMIT)
+    await agents.connect(request.pool.hosts)
+    clients, failures = await furnish(supervisor, request, request.pool.hosts)
+    places, unfit = await agents.each("checking", clients, place, CHECK_LIMIT)
     bad = judge(failures + unfit)
     if bad is not None and not places:
         return bad
     plan = command_plan(request, command, places)
-    outcome = await supervisor.watch(Attempt(fleet, plan, spec, independent=True))
+    outcome = await supervisor.watch(Attempt(agents, plan, spec, independent=True))
     if bad is None or outcome.reason == "stopped":
         return outcome
     return dataclasses.replace(

@@ -1,4 +1,4 @@
-"""The cargo of `launch_fn`: a pickled call out to the hosts, and the ranks' values or error back."""
+"""The hooks of `launch_fn`: a pickled call out to the hosts, and the ranks' values or error back."""
 
 from __future__ import annotations
 
@@ -16,21 +16,21 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import InputError, SshlaunchError
-from ..events import Outcome
 from ..hosts import Host
 from ..plan.facts import Facts
+from ..remote import blobs
+from ..remote.client import AgentClient
+from ..remote.group import AgentGroup
+from ..runs.events import Outcome
 from ..transport.stream import Unfit
-from . import blobs
-from .fleet import Fleet
-from .job import Cargo
-from .link import Link
+from .job import JobHooks
 
 
 class RemoteTraceback(Exception):
     """Holds the text of a rank's traceback, which no pickle can carry."""
 
 
-class FunctionCall(Cargo):
+class FunctionCall(JobHooks):
     """Raises InputError at once if the call cannot be pickled."""
 
     def __init__(self, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
@@ -52,45 +52,48 @@ class FunctionCall(Cargo):
             "call": pickle.dumps((list(folders), sources)) + call,
             "cloudpickle.zip": _zipped(Path(cloudpickle.__file__).parent),
         }
-        self._delivered: set[Link] = set()
+        self._delivered: set[AgentClient] = set()
         self._values: dict[int, bytearray] = {}
         self._error: bytearray | None = None
 
-    async def deliver(self, fleet: Fleet, facts: Mapping[Host, Facts]) -> None:
-        async def send(link: Link) -> None:
-            theirs, ours = link.login.python_version[:2], sys.version_info[:2]
+    async def deliver(self, agents: AgentGroup, facts: Mapping[Host, Facts]) -> None:
+        async def send(client: AgentClient) -> None:
+            theirs, ours = client.info.python_version[:2], sys.version_info[:2]
             if theirs != ours:
                 raise Unfit(
-                    f"{link.login.python} is Python {theirs[0]}.{theirs[1]}, and a function from {ours[0]}.{ours[1]} "
+                    f"{client.info.python} is Python {theirs[0]}.{theirs[1]}, and a function from {ours[0]}.{ours[1]} "
                     "cannot run there. Choose the same version with python= or setup=, or use launch_dist"
                 )
             for name, data in self._files.items():
-                await blobs.put(link, name, data)
-            self._delivered.add(link)
+                await blobs.put(client, name, data)
+            self._delivered.add(client)
 
-        await fleet.all(
+        await agents.all(
             "sending the function",
-            [fleet.links[h] for h in facts if fleet.links[h] not in self._delivered],
+            [agents.clients[h] for h in facts if agents.clients[h] not in self._delivered],
             send,
         )
 
-    async def collect(self, fleet: Fleet, outcome: Outcome) -> None:
+    async def collect(self, agents: AgentGroup, outcome: Outcome) -> None:
         assert outcome.plan is not None
-        attempt, nodes = outcome.plan.attempt, {fleet.links[node.host]: node for node in outcome.plan.nodes}
+        attempt, nodes = (
+            outcome.plan.attempt,
+            {agents.clients[node.host]: node for node in outcome.plan.nodes},
+        )
 
-        async def fetch(link: Link) -> None:
-            for rank in nodes[link].ranks:
-                value = await blobs.get(link, f"value-{attempt}-{rank.rank}")
+        async def fetch(client: AgentClient) -> None:
+            for rank in nodes[client].ranks:
+                value = await blobs.get(client, f"value-{attempt}-{rank.rank}")
                 if value is None:
                     raise Unfit(f"rank {rank.rank} exited without returning from the function")
                 self._values[rank.rank] = value
 
         if outcome.reason == "succeeded":
-            await fleet.all("fetching the values", list(nodes), fetch)
+            await agents.all("fetching the values", list(nodes), fetch)
         elif outcome.culprit is not None:
-            link = next(link for link in nodes if link.label == outcome.culprit.host)
+            client = next(client for client in nodes if client.label == outcome.culprit.host)
             with contextlib.suppress(SshlaunchError):
-                self._error = await blobs.get(link, f"error-{attempt}-{outcome.culprit.rank}")
+                self._error = await blobs.get(client, f"error-{attempt}-{outcome.culprit.rank}")
 
     def values(self) -> list[Any]:
         try:

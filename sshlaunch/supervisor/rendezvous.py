@@ -9,14 +9,14 @@ import time
 from collections.abc import Mapping, Sequence
 
 from ..agent.wire import Message
-from ..events import Notice
 from ..hosts import Host
+from ..inputs.selection import Layout
 from ..plan import addresses
-from ..plan.facts import Facts, Meeting
-from ..plan.sources import Layout
+from ..plan.facts import Facts, Rendezvous
+from ..remote.client import AgentClient
+from ..remote.group import AgentGroup, fail_on
+from ..runs.events import Notice
 from ..transport.stream import Unfit
-from .fleet import Fleet, fail_on
-from .link import Link
 
 _REACH_TIMEOUT = 3.0
 # On SageMaker and Kubernetes, a host's name can take minutes to appear.
@@ -24,58 +24,66 @@ _NAME_TIMEOUT = 15 * 60
 
 
 async def arrange(
-    fleet: Fleet, facts: Mapping[Host, Facts], address: str | None, port: int | None
-) -> Meeting:
+    agents: AgentGroup, facts: Mapping[Host, Facts], address: str | None, port: int | None
+) -> Rendezvous:
     """`facts` holds the job's hosts, the master first. `address` and `port` are the user's, if any."""
-    links = [fleet.links[host] for host in facts]
-    master = links[0]
-    probe = _Probe(fleet)
-    await fleet.all("checking", links, lambda link: probe.listen(link, port if link is master else 0))
+    clients = [agents.clients[host] for host in facts]
+    master = clients[0]
+    probe = _Probe(agents)
+    await agents.all(
+        "checking", clients, lambda client: probe.listen(client, port if client is master else 0)
+    )
     named = address or master.host.addr
-    if len(links) == 1 and not named:
-        meeting = Meeting("127.0.0.1", probe.ports[master])
+    if len(clients) == 1 and not named:
+        meeting = Rendezvous("127.0.0.1", probe.ports[master])
     else:
         rounds = [("as given", [named.strip("[]")])] if named else addresses.candidates(facts[master.host])
         lookups = asyncio.gather(
-            *(link.request("network.own_address") for link in links), return_exceptions=True
+            *(client.request("network.own_address") for client in clients), return_exceptions=True
         )
-        address, routes = await probe.reach_master(links, rounds)
+        address, routes = await probe.reach_master(clients, rounds)
         sources = _sources(routes)
-        await probe.reach_neighbours(links, facts, sources)
+        await probe.reach_neighbours(clients, facts, sources)
         resolved = {
-            link.host: own for link, own in zip(links, await lookups, strict=True) if isinstance(own, str)
+            client.host: own
+            for client, own in zip(clients, await lookups, strict=True)
+            if isinstance(own, str)
         }
-        ways = {host.label: facts[host].login.interface_of(source) for host, source in sources.items()}
-        meeting = Meeting(address, probe.ports[master], _interfaces(fleet, facts, sources, resolved), ways)
+        ways = {host.label: facts[host].info.interface_of(source) for host, source in sources.items()}
+        meeting = Rendezvous(
+            address, probe.ports[master], _interfaces(agents, facts, sources, resolved), ways
+        )
     return meeting
 
 
-async def join(fleet: Fleet, host: Host, facts: Facts, layout: Layout) -> Meeting:
+async def join(agents: AgentGroup, host: Host, facts: Facts, layout: Layout) -> Rendezvous:
     """For one node of a job whose other nodes may not even have started: only what this host can tell alone."""
 
-    async def look(link: Link) -> dict[str, dict[str, str]]:
+    async def look(client: AgentClient) -> dict[str, dict[str, str]]:
         if layout.node_rank == 0:
-            await _Probe(fleet).listen(link, layout.port)
+            await _Probe(agents).listen(client, layout.port)
             # The port is free. Other nodes may be calling already, and would take our listener for the store.
-            await link.request("network.stop_listening")
-        source = await _await_route(fleet, link, layout.master)
+            await client.request("network.stop_listening")
+        source = await _await_route(agents, client, layout.master)
         if len(layout.slots) == 1:
             return {}
         way = addresses.outward(facts, source, layout.master)
         if way != source and layout.peer:
             # Better than that guess, but not worth waiting for: nothing else needs the peer's name.
             with contextlib.suppress(Unfit):
-                way = await link.request("network.route_to", name=layout.peer) or way
-        own = await link.request("network.own_address")
-        return _interfaces(fleet, {host: facts}, {host: way}, {host: own})
+                way = await client.request("network.route_to", name=layout.peer) or way
+        own = await client.request("network.own_address")
+        return _interfaces(agents, {host: facts}, {host: way}, {host: own})
 
-    return Meeting(layout.master, layout.port, (await fleet.all("checking", [fleet.links[host]], look))[host])
+    return Rendezvous(
+        layout.master, layout.port, (await agents.all("checking", [agents.clients[host]], look))[host]
+    )
 
 
-async def _await_route(fleet: Fleet, link: Link, name: str) -> str:
+async def _await_route(agents: AgentGroup, client: AgentClient, name: str) -> str:
     async def route() -> str | None:
         try:
-            found: str | None = await link.request("network.route_to", name=name)
+            found: str | None = await client.request("network.route_to", name=name)
         except Unfit as error:
             raise Unfit(f"there is no way to the master, {name}: {error}. Check --master-addr") from None
         return found
@@ -83,7 +91,7 @@ async def _await_route(fleet: Fleet, link: Link, name: str) -> str:
     began = time.monotonic()
     source = await route()
     if source is None:
-        fleet.emit(Notice("info", f"the master's name, {name}, does not resolve yet; waiting for it"))
+        agents.emit(Notice("info", f"the master's name, {name}, does not resolve yet; waiting for it"))
     while source is None:
         if time.monotonic() - began > _NAME_TIMEOUT:
             raise Unfit(f"the master's name, {name}, does not resolve. Give its address with --master-addr")
@@ -95,40 +103,42 @@ async def _await_route(fleet: Fleet, link: Link, name: str) -> str:
 class _Probe:
     """Real connections between hosts. A host greets with its own token, so nothing else can pass for it."""
 
-    def __init__(self, fleet: Fleet) -> None:
-        self._fleet = fleet
-        self._tokens: dict[Link, str] = {}
-        self.ports: dict[Link, int] = {}
+    def __init__(self, agents: AgentGroup) -> None:
+        self._agents = agents
+        self._tokens: dict[AgentClient, str] = {}
+        self.ports: dict[AgentClient, int] = {}
 
-    async def listen(self, link: Link, port: int | None) -> None:
-        self._tokens[link] = secrets.token_hex(8)
+    async def listen(self, client: AgentClient, port: int | None) -> None:
+        self._tokens[client] = secrets.token_hex(8)
         try:
-            self.ports[link] = await link.request("network.listen", port=port, token=self._tokens[link])
+            self.ports[client] = await client.request("network.listen", port=port, token=self._tokens[client])
         except Unfit as error:
             if not port:
                 raise
             raise Unfit(f"port {port} cannot be used: {error}. Choose another with --master-port") from None
 
-    async def _call(self, caller: Link, callee: Link, batch: Sequence[str]) -> dict[str, Message]:
+    async def _call(
+        self, caller: AgentClient, callee: AgentClient, batch: Sequence[str]
+    ) -> dict[str, Message]:
         where = {"addresses": batch, "port": self.ports[callee], "token": self._tokens[callee]}
         return dict(await caller.request("network.reach", **where, timeout=_REACH_TIMEOUT))
 
     async def reach_master(
-        self, links: list[Link], rounds: list[tuple[str, list[str]]]
+        self, clients: list[AgentClient], rounds: list[tuple[str, list[str]]]
     ) -> tuple[str, dict[Host, Message]]:
-        master = links[0]
+        master = clients[0]
         tried: dict[str, dict[Host, Message]] = {}
         for why, batch in rounds:
 
-            async def call(link: Link, batch: list[str] = batch) -> dict[str, Message]:
-                return await self._call(link, master, batch)
+            async def call(client: AgentClient, batch: list[str] = batch) -> dict[str, Message]:
+                return await self._call(client, master, batch)
 
-            answers = await self._fleet.all("checking the network", links, call)
+            answers = await self._agents.all("checking the network", clients, call)
             for address in batch:
                 tried[address] = {host: answer[address] for host, answer in answers.items()}
                 if all("source" in route for route in tried[address].values()):
                     text = f"MASTER_ADDR={address}, port {self.ports[master]}: all hosts reached it ({why})"
-                    self._fleet.emit(Notice("verbose", text))
+                    self._agents.emit(Notice("verbose", text))
                     return address, tried[address]
         real = {address: routes for address, routes in tried.items() if address != "127.0.0.1"} or tried
         address, best = max(
@@ -146,26 +156,26 @@ class _Probe:
         return address, best
 
     async def reach_neighbours(
-        self, links: list[Link], facts: Mapping[Host, Facts], sources: Mapping[Host, str]
+        self, clients: list[AgentClient], facts: Mapping[Host, Facts], sources: Mapping[Host, str]
     ) -> None:
         """gloo and NCCL connect to every host, not only the master, on ports that the kernel picks."""
-        callers = dict(zip(links[1:], links, strict=False))
+        callers = dict(zip(clients[1:], clients, strict=False))
 
-        async def be_called(link: Link) -> None:
+        async def be_called(client: AgentClient) -> None:
             tried: dict[str, Message] = {}
-            for batch in ([sources[link.host]], addresses.outside(facts[link.host])):
+            for batch in ([sources[client.host]], addresses.outside(facts[client.host])):
                 tried |= await self._call(
-                    callers[link], link, [address for address in batch if address not in tried]
+                    callers[client], client, [address for address in batch if address not in tried]
                 )
                 if any("source" in route for route in tried.values()):
                     return
             raise Unfit(
-                f"{callers[link].label} cannot connect to it at {_results(tried)}.\n"
+                f"{callers[client].label} cannot connect to it at {_results(tried)}.\n"
                 "Ranks listen on ports that the kernel picks, so open its firewall to the other hosts"
             )
 
-        remote = [link for link in callers if not addresses.is_loopback(sources[link.host])]
-        await self._fleet.all("checking the network", remote, be_called)
+        remote = [client for client in callers if not addresses.is_loopback(sources[client.host])]
+        await self._agents.all("checking the network", remote, be_called)
 
 
 def _results(routes: Mapping[str, Message]) -> str:
@@ -184,12 +194,12 @@ def _sources(routes: Mapping[Host, Message]) -> dict[Host, str]:
 
 
 def _interfaces(
-    fleet: Fleet, facts: Mapping[Host, Facts], sources: Mapping[Host, str], resolved: Mapping[Host, str]
+    agents: AgentGroup, facts: Mapping[Host, Facts], sources: Mapping[Host, str], resolved: Mapping[Host, str]
 ) -> dict[str, dict[str, str]]:
     chosen = {}
     for host, source in sources.items():
         settings = addresses.interface_settings(facts[host], source, resolved.get(host))
         for name, (value, why) in settings.items():
-            fleet.emit(Notice("verbose", f"{host.label}: {name}={value}, as {why}"))
+            agents.emit(Notice("verbose", f"{host.label}: {name}={value}, as {why}"))
         chosen[host.label] = {name: value for name, (value, _) in settings.items()}
     return chosen

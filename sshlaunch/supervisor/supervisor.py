@@ -10,12 +10,12 @@ import signal
 import socket
 from collections.abc import Awaitable, Callable
 
-from ..events import Emit, Outcome
-from ..plan.request import Request
-from ..spec import ClusterSpec
+from ..inputs.request import Request
+from ..inputs.spec import ClusterSpec
+from ..remote.group import AgentGroup, HostsFailed
+from ..runs.events import Emit, Outcome
 from ..transport.prompts import Hush, Prompter
 from .attempt import Attempt
-from .fleet import Fleet, HostsFailed
 
 # `timeout` signals both its child and the child's group. Within this time, that counts as one signal.
 _ECHO = 0.02
@@ -26,7 +26,7 @@ Work = Callable[["Supervisor"], Awaitable[Outcome]]
 class Supervisor:
     """Runs `work`, which is a job, a command, a check or a copy, and closes every connection after it."""
 
-    fleet: Fleet
+    agents: AgentGroup
 
     def __init__(
         self,
@@ -98,9 +98,9 @@ class Supervisor:
                 await writer.drain()
 
     async def _conduct(self) -> Outcome:
-        self.fleet = Fleet(self._request, self.emit, self.prompter)
-        if self._request.source.managed:
-            self.fleet.on_leaving = lambda: self._interrupt(signal.SIGTERM)
+        self.agents = AgentGroup(self._request, self.emit, self.prompter)
+        if self._request.selection.managed:
+            self.agents.on_leaving = lambda: self._interrupt(signal.SIGTERM)
         try:
             self._task = asyncio.ensure_future(self._work(self))
             return await self._task
@@ -109,7 +109,7 @@ class Supervisor:
         except asyncio.CancelledError:
             pass
         finally:
-            await self.fleet.close()
+            await self.agents.close()
         assert self.stopped_by is not None
         return Outcome("stopped", 128 + self.stopped_by, cause=self.stopped_by.name)
 

@@ -9,7 +9,7 @@ import shutil
 import subprocess
 from collections.abc import Sequence
 
-from ..spec import ClusterSpec, as_tuple
+from ..inputs.spec import ClusterSpec, as_tuple
 from . import bootstrap, openssh_errors
 from .askpass import Askpass
 from .known_hosts import KnownHosts

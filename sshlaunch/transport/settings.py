@@ -15,7 +15,7 @@ from dataclasses import dataclass
 
 from ..errors import InputError
 from ..hosts import Host
-from ..spec import ClusterSpec, as_tuple
+from ..inputs.spec import ClusterSpec, as_tuple
 from .bootstrap import last_lines
 from .process import kill_group
 from .stream import Abort

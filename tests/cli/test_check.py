@@ -7,11 +7,11 @@ import re
 from support import fakes
 
 from sshlaunch.agent import gpus
-from sshlaunch.events import Outcome
+from sshlaunch.diagnosis import findings
 from sshlaunch.hosts import Host
 from sshlaunch.plan.facts import HostFindings
 from sshlaunch.plan.plan import Node, Plan, Rank
-from sshlaunch.report import findings
+from sshlaunch.runs.events import Outcome
 
 
 def test_a_sound_cluster_gets_a_table_and_a_bandwidth(network, launch):

@@ -5,8 +5,8 @@ from support.scripts import DIRECT, reports
 
 from sshlaunch import SshlaunchError
 from sshlaunch.hosts.schedulers import find_allocation
-from sshlaunch.plan.sources import find_source
-from sshlaunch.spec import JobOptions
+from sshlaunch.inputs.selection import select_hosts
+from sshlaunch.inputs.spec import JobOptions
 
 SLURM = {"SLURM_JOB_ID": "7", "SLURM_JOB_NODELIST": "n[09-10]", "SLURM_NTASKS": "64"}
 
@@ -80,7 +80,7 @@ def test_a_list_that_cannot_be_read_is_never_a_local_run(environ, name):
 def test_the_way_to_slurms_hosts(monkeypatch, tmp_path, options, has_srun, route, hosts):
     (tmp_path / "srun").touch(0o755 if has_srun else 0o644)
     monkeypatch.setenv("PATH", str(tmp_path))
-    source = find_source(JobOptions(**options), SLURM)
+    source = select_hosts(JobOptions(**options), SLURM)
     assert (source.route, list(source.pool)) == (route, hosts)
 
 

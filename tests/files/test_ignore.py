@@ -7,7 +7,7 @@ import pytest
 from support import require_program
 
 from sshlaunch.errors import InputError
-from sshlaunch.plan.project import Project
+from sshlaunch.files.project import Project
 
 NAMES = [
     f"{parent}{name}"

@@ -18,20 +18,20 @@ while not os.path.exists("finish"):
 # Syncs zeta, edits a file, then syncs zeta dialled anew and alpha, which has a folder of its own.
 JOINS_LATE = """
 import sys
-from sshlaunch.events import Outcome
-from sshlaunch.plan.request import read_request
-from sshlaunch.run import Run
-from sshlaunch.spec import ClusterSpec
-from sshlaunch.supervisor.sync import sync
+from sshlaunch.runs.events import Outcome
+from sshlaunch.inputs.request import read_request
+from sshlaunch.launch.run import Run
+from sshlaunch.inputs.spec import ClusterSpec
+from sshlaunch.files.sync import sync
 
 config, hosts, edited = sys.argv[1:]
 request = read_request(ClusterSpec(ssh_config=config, hosts=hosts, sync=True))
 
 async def work(supervisor):
-    fleet = supervisor.fleet
+    agents = supervisor.agents
     for hosts in (request.pool.hosts[:1], request.pool.hosts):
-        await fleet.connect(hosts)
-        for host, error in await sync(supervisor, request, fleet.alive):
+        await agents.connect(hosts)
+        for host, error in await sync(supervisor, request, agents.alive):
             print(host.label, error)
         with open(edited, "w") as file:
             file.write("print('version 2')\\n")

@@ -2,7 +2,7 @@
 
 from support.scripts import DIRECT, running
 
-from sshlaunch.report import stacks
+from sshlaunch.diagnosis import stacks
 
 
 def test_ranks_stuck_in_a_collective_are_grouped_against_the_odd_one(cluster, launch, script):

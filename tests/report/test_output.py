@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 from support import require_program, wait_for
 from support.scripts import DIRECT
 
-from sshlaunch.events import Output
 from sshlaunch.report.console import Console, Style
 from sshlaunch.report.lines import MAX_LINE, Lines
+from sshlaunch.runs.events import Output
 
 BARS = """
     import os, time, tqdm

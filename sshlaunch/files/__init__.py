@@ -1,0 +1,1 @@
+"""Copying files to and from the hosts: `--sync` and `pull`."""

@@ -1,0 +1,162 @@
+"""`pull`: copying results back from the hosts. agent/pull.py is the other end, and is not trusted."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from ..agent.tree import Entry
+from ..errors import InputError
+from ..hosts import Host, fold
+from ..inputs.copy import copy_folder, path_in_copy
+from ..inputs.request import Request
+from ..inputs.spec import ClusterSpec
+from ..remote.client import AgentClient
+from ..remote.group import judge
+from ..runs.events import Notice, Outcome, Problem
+from ..supervisor.supervisor import Supervisor
+from ..textfile import printable
+from ..transport.stream import Unfit
+from .pull_target import PullTarget
+from .transfer import Meter, Piece, amount, batches, files, on_disk, pipeline, some, tell
+
+
+class _Missing(Unfit):
+    """The host has no such path."""
+
+
+async def pull(request: Request[ClusterSpec], path: str, destination: str, supervisor: Supervisor) -> Outcome:
+    agents = supervisor.agents
+    destination = os.path.expanduser(destination)
+    await on_disk(_check_destination, destination)
+    await agents.connect(request.pool.hosts)
+    failures, meter = agents.failures, Meter(agents.emit, "pulling")
+    pulls = {client.host: _Pull(request, client, path, destination, meter) for client in agents.alive}
+    done, more = await agents.each("pulling", agents.alive, lambda client: pulls[client.host].run())
+    tell(agents.emit, ((host.label, *line) for host in pulls for line in pulls[host].remarks()))
+    missing = [Problem(host.label, str(error)) for host, error in more if isinstance(error, _Missing)]
+    bad = judge(failure for failure in failures + more if not isinstance(failure[1], _Missing))
+    gaps = [Problem(host.label, text) for host in done for text in pulls[host].gaps()]
+    if bad is None and not done:
+        return Outcome("failed", 1, problems=tuple(missing), cause=f"no host has {path}")
+    if missing:
+        # No failure: as a rule, only the first rank saves.
+        tell(agents.emit, ((problem.host, "warning", f"there is no {path}") for problem in missing))
+    summary = _summary({host: pulls[host].target for host in done}, destination)
+    if bad is None and not gaps:
+        return Outcome("succeeded", 0, cause=summary)
+    if done:
+        agents.emit(Notice("info", printable(summary)))
+    outcome = bad or Outcome("failed", 1)
+    return dataclasses.replace(
+        outcome, problems=(*outcome.problems, *gaps), cause="not everything was pulled"
+    )
+
+
+class _Pull:
+    """The copy from one host."""
+
+    def __init__(
+        self, request: Request[ClusterSpec], client: AgentClient, path: str, destination: str, meter: Meter
+    ) -> None:
+        self._request = request
+        self._client = client
+        self._path = path
+        self._meter = meter
+        self._root = ""
+        self._others: list[str] = []
+        self._fell_back = False
+        self._unreadable: list[str] = []
+        name = os.path.basename(os.path.normpath(path))
+        self.target = PullTarget(destination, client.label, "" if name in (".", "..", "~") else name)
+
+    async def run(self) -> None:
+        try:
+            from_copy = await self._find()
+            try:
+                await on_disk(self.target.open, self._request.folder if from_copy else None)
+                start = 0
+                while page := await self._client.request("pull.page", start=start):
+                    await self._fetch(await on_disk(self.target.admit, page, start))
+                    start += len(page)
+                    self._meter.advance(self.target.take_skipped_size(), moved=False)
+            finally:
+                await on_disk(self.target.close)
+        except OSError as error:
+            place = printable(f"{error.filename or self.target.folder}: {error.strerror}")
+            raise Unfit(f"cannot write {place}. Clear the way, or name another DEST") from None
+        except (TypeError, ValueError, LookupError, OverflowError, AttributeError) as error:
+            raise Unfit(f"its reply was refused: {printable(str(error))}") from None
+
+    def remarks(self) -> Iterator[tuple[str, str]]:
+        if self._root:
+            yield "info" if self._fell_back else "verbose", f"found {self._root}"
+        for other in self._others:
+            yield "warning", f"took {self._root}, but there is also {other}. For that, add --sync"
+        if self.target.left_out:
+            yield (
+                "warning",
+                f"left out special files and links that lead outside: {some(self.target.left_out)}",
+            )
+        if self.target.growing:
+            yield "warning", f"still being written, and copied only so far: {some(self.target.growing)}"
+
+    def gaps(self) -> list[str]:
+        texts = [f"no permission there to read {some(self._unreadable)}"] if self._unreadable else []
+        if self.target.torn:
+            texts.append(f"changed or deleted there during the copy: {some(self.target.torn)}. Pull again")
+        return texts
+
+    async def _find(self) -> bool:
+        """Returns whether the path lies in a folder that --sync has made."""
+        request, host = self._request, self._client.host
+        folders = [request.folder_on(host)]
+        if not (host.workdir or request.spec.workdir or request.spec.sync):
+            # Nobody remembers to repeat --sync.
+            folders.append(copy_folder(request.folder))
+        places = [os.path.join(folders[0], self._path) if not self._path.startswith("~") else self._path]
+        inner = await on_disk(path_in_copy, self._path, request.folder)
+        if not inner.startswith(("/", "~")) and (request.spec.sync or len(folders) > 1):
+            places.insert(0 if request.spec.sync else 1, os.path.join(folders[-1], inner))
+        found = await self._client.request("pull.find", places=places)
+        if found["root"] is None:
+            shown = " or ".join(dict.fromkeys(map(os.path.normpath, places)))
+            raise _Missing(f"there is no {shown}. Check the path, or name the job's --workdir")
+        self._root = str(found["root"])
+        self._others = [] if request.spec.sync else [str(other) for other in found.get("others", ())]
+        self._fell_back = not request.spec.sync and bool(found["choice"])
+        self._unreadable = [str(path) for path in found["unreadable"]]
+        self._meter.total += int(found["size"])
+        return request.spec.sync or self._fell_back
+
+    async def _fetch(self, wanted: dict[int, Entry]) -> None:
+        async def fetch(pieces: list[Piece]) -> None:
+            data = await self._client.request("pull.read", pieces=pieces)
+            await on_disk(self.target.write, pieces, data)
+            self._meter.advance(len(data))
+
+        if wanted:
+            sizes = ((number, entry.size) for number, entry in wanted.items())
+            await pipeline(batches(sizes), fetch, len(self._request.pool))
+            changed = await self._client.request("pull.changed", numbers=list(wanted))
+            await on_disk(self.target.keep, wanted, changed)
+
+
+def _check_destination(destination: str) -> None:
+    path = Path(destination).absolute()
+    there = next(place for place in (path, *path.parents) if os.path.lexists(place))
+    if not (os.path.isdir(there) and os.access(there, os.W_OK | os.X_OK)):
+        raise InputError(
+            f"cannot pull into {printable(destination)}: {printable(str(there))} is no folder that you may write to"
+        )
+
+
+def _summary(targets: dict[Host, PullTarget], destination: str) -> str:
+    count, size = sum(x.count for x in targets.values()), sum(x.size for x in targets.values())
+    skipped = sum(target.skipped for target in targets.values())
+    labels = [host.label for host in targets]
+    folder = os.path.join(destination, labels[0] if len(labels) == 1 else "HOST", "")
+    rest = f"; {skipped:,} already there" if skipped else ""
+    return f"pulled {files(count)} ({amount(size)}) from {fold(labels)} into {folder}{rest}"

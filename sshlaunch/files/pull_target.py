@@ -1,0 +1,133 @@
+"""The local folder that receives one host's files. Whatever the host replies, nothing is written outside it.
+
+The methods block. They raise OSError for trouble here, and ValueError or TypeError for a reply that is unsound.
+"""
+
+from __future__ import annotations
+
+import os
+import secrets
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from ..agent.tree import FILE, FOLDER, LINK, OURS, Entry, Tree, is_below
+from ..textfile import quoted
+from .ignore import IGNORE_FILE
+from .transfer import Piece
+
+
+class PullTarget:
+    """The files go to `destination/label/name`, or straight into the host's folder if there is no name."""
+
+    def __init__(self, destination: str, label: str, name: str) -> None:
+        self.folder = os.path.join(destination, label)
+        self.count = self.size = self.skipped = 0
+        self.left_out: list[str] = []
+        self.growing: list[str] = []
+        self.torn: list[str] = []
+        self._tree = Tree(destination)
+        self._label = label
+        self._name = name
+        # A file waits here until it is whole.
+        self._incoming = f"{label}/{OURS}-{secrets.token_hex(8)}"
+        self._skipped_size = 0
+
+    def open(self, project: str | None) -> None:
+        """If the folder lies in `project`, --sync is kept from shipping the results back to every host."""
+        os.makedirs(self._tree.root, exist_ok=True)
+        is_new = self._tree.look(self._label) is None
+        self._tree.make_folder(self._label)
+        self._tree.make_folder(self._incoming, 0o700)
+        if is_new and project and Path(self.folder).resolve().is_relative_to(os.path.realpath(project)):
+            text = b"# Made by `sshlaunch pull`, so that --sync does not ship these files back.\n*\n"
+            self._tree.write([(f"{self._label}/{IGNORE_FILE}", 0, len(text))], text)
+
+    def close(self) -> None:
+        if self._tree.look(self._incoming) is not None:
+            for name in self._tree.names(self._incoming):
+                self._tree.remove(f"{self._incoming}/{name}")
+            self._tree.remove(self._incoming, FOLDER)
+
+    def admit(self, page: Sequence[Any], start: int) -> dict[int, Entry]:
+        """Make the folders and links of a page of the host's list. Returns the files to fetch, by number."""
+        wanted = {}
+        for number, fields in enumerate(page, start):
+            entry = self._checked(Entry(*fields))
+            found = self._tree.look(entry.path)
+            if entry.kind == FOLDER:
+                self._tree.make_folder(entry.path, entry.mode & 0o777 | 0o700)
+            elif entry.kind == FILE and found is not None and _stamp(found) == _stamp(entry):
+                self.skipped += 1
+                self._skipped_size += entry.size
+            elif entry.kind == FILE:
+                wanted[number] = entry
+            elif entry.kind != LINK or not _stays_inside(entry):
+                self.left_out.append(_shown(entry))
+            elif found is None or found.content != entry.content:
+                self._tree.make_link(self._staged(number), entry.content)
+                self._tree.move(self._staged(number), entry.path)
+        return wanted
+
+    def take_skipped_size(self) -> int:
+        size, self._skipped_size = self._skipped_size, 0
+        return size
+
+    def write(self, pieces: list[Piece], data: bytes) -> None:
+        if len(data) != sum(length for _, _, length in pieces):
+            raise ValueError("it sent another number of bytes than was asked for")
+        self._tree.write([(self._staged(number), offset, length) for number, offset, length in pieces], data)
+
+    def keep(self, fetched: Mapping[int, Entry], changed: Mapping[str, str]) -> None:
+        """Give files their names. One that `changed` meanwhile is good only if it still begins with our copy."""
+        for number, entry in fetched.items():
+            staged = self._staged(number)
+            if str(number) in changed:
+                if changed[str(number)] != self._tree.digest(staged, entry.size) or self._would_lose(
+                    entry, staged
+                ):
+                    self.torn.append(_shown(entry))
+                    self._tree.remove(staged)
+                    continue
+                self.growing.append(_shown(entry))
+            self._tree.set_mode(entry._replace(path=staged), entry.mtime_ns)
+            self._tree.move(staged, entry.path)
+            self.count += 1
+            self.size += entry.size
+
+    def _would_lose(self, entry: Entry, staged: str) -> bool:
+        """A checkpoint that is being saved anew grows as a log does, but does not begin with the copy here."""
+        here = self._tree.look(entry.path)
+        if here is None or here.kind != FILE:
+            return False
+        return self._tree.digest(entry.path, here.size) != self._tree.digest(staged, here.size)
+
+    def _staged(self, number: int) -> str:
+        return f"{self._incoming}/{number}"
+
+    def _checked(self, entry: Entry) -> Entry:
+        """The entry with its path from the destination."""
+        if [type(field) for field in entry] != [str, str, int, int, int, str] or entry.size < 0:
+            raise ValueError("it is no list of files")
+        if entry.path and not is_below(entry.path):
+            raise ValueError(f"the name {quoted(entry.path)} leads out of {self.folder}")
+        parts = [part for part in (self._name, *entry.path.split("/")) if part]
+        if any(part.startswith(OURS) for part in parts) or not (parts or entry.kind == FOLDER):
+            raise ValueError(f"the name {quoted(entry.path)} is not one that a file may have")
+        return entry._replace(path="/".join([self._label, *parts]))
+
+
+def _stamp(entry: Entry) -> tuple[str, int, int]:
+    # Not every file system keeps nanoseconds.
+    return entry.kind, entry.size, entry.mtime_ns // 1000
+
+
+def _shown(entry: Entry) -> str:
+    return entry.path.partition("/")[2]
+
+
+def _stays_inside(link: Entry) -> bool:
+    """We follow no link, but the user's next `cp` would. A `..` after a name could climb out of another link."""
+    parts = [part for part in link.content.split("/") if part not in ("", ".")]
+    ups = parts.count("..")
+    return not link.content.startswith("/") and ".." not in parts[ups:] and ups < link.path.count("/")

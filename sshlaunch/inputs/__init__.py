@@ -1,0 +1,1 @@
+"""From options and the user's files to one `Request`, before any host is contacted."""

@@ -1,0 +1,167 @@
+"""Hyperparameter files, and the styles in which their keys become a script's arguments."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from decimal import Decimal
+
+from sshlaunch.errors import InputError
+from sshlaunch.inputs.jsonc import Member, Number, Value, dumps, read_object
+from sshlaunch.textfile import MIB, check_word, excerpt, input_error, quoted, read_text
+
+MAX_FILE_BYTES = MIB
+# Linux gives arguments and variables 2 MiB together, and charges each word a pointer and a NUL.
+MAX_ARGUMENT_BYTES = MIB
+_WORD_OVERHEAD = 9
+
+# argparse takes any other word that starts with a dash for an option, unless it holds a space.
+_NEGATIVE_NUMBER = re.compile(r"-[0-9]+|-[0-9]*\.[0-9]+")
+
+
+@dataclass(frozen=True)
+class Hparams:
+    """The merged keys of hyperparameter files, in order."""
+
+    members: tuple[Member, ...] = ()
+
+
+def load_hparams(paths: Sequence[str | os.PathLike[str]], *, encoding: str = "utf-8") -> Hparams:
+    """Read and merge files. A later file replaces a key's whole value, and the key keeps its place."""
+    merged: dict[str, Member] = {}
+    for path in paths:
+        source = read_text(path, kind="hyperparameter file", limit=MAX_FILE_BYTES, encoding=encoding)
+        merged.update((member.key, member) for member in read_object(source))
+    return Hparams(tuple(merged.values()))
+
+
+def to_json(hparams: Hparams) -> str:
+    """The merged object as strict, ASCII-only JSON, with numbers as typed."""
+    lines = []
+    for member in hparams.members:
+        try:
+            lines.append(f"\n  {dumps(member.key, strict=True)}: {dumps(member.value, strict=True)}")
+        except InputError as problem:
+            expected = "a finite number, or another --hparams-style than file"
+            raise input_error(member.where, f"{quoted(member.key)}: {problem}", expected=expected) from None
+    return "{" + ",".join(lines) + "\n}\n"
+
+
+def to_arguments(hparams: Hparams, style: str) -> tuple[list[str], list[str]]:
+    """The script's arguments, and lines that tell the user what may not arrive as they expect."""
+    if style not in _STYLES:
+        raise InputError(f"the style of arguments must be one of {', '.join(_STYLES)}, not {quoted(style)}")
+    members = list(hparams.members)
+    if style == "sagemaker":
+        members = sorted((m for m in members if not m.key.startswith("sagemaker_")), key=lambda m: m.key)
+    arguments = []
+    size = 0
+    for member in members:
+        _check_key(member)
+        try:
+            for word in _STYLES[style](member.key, member.value):
+                size += check_word(word, "the argument") + _WORD_OVERHEAD
+                if size > MAX_ARGUMENT_BYTES:
+                    raise InputError("the arguments so far are over the limit of 1 MiB")
+                arguments.append(word)
+        except InputError as problem:
+            expected = "a value that fits on a command line; --hparams-style file passes any other"
+            raise input_error(member.where, f"{quoted(member.key)}: {problem}", expected=expected) from None
+    return arguments, _notes(members) if style in ("value", "switch") else []
+
+
+def _check_key(member: Member) -> None:
+    if not member.key or member.key.startswith("-") or "=" in member.key:
+        raise input_error(
+            member.where,
+            f"the key {quoted(member.key)} cannot be an option",
+            expected="the option's name without its dashes or '=', as in: \"lr\": 0.1",
+        )
+
+
+def _value_style(key: str, value: Value) -> Iterator[str]:
+    if isinstance(value, list):
+        yield f"--{key}"
+        yield from map(_list_word, value)
+    elif value is not None:
+        word = _word(value)
+        yield from [f"--{key}={word}"] if word.startswith("-") else [f"--{key}", word]
+
+
+def _switch_style(key: str, value: Value) -> Iterator[str]:
+    if value is True:
+        yield f"--{key}"
+    elif value is not False:
+        yield from _value_style(key, value)
+
+
+def _flagai_style(key: str, value: Value) -> Iterator[str]:
+    yield f"--{key}"
+    if word := str(_python(value)):
+        yield word
+
+
+def _sagemaker_style(key: str, value: Value) -> Iterator[str]:
+    yield f"-{key}" if len(key) == 1 else f"--{key}"
+    try:
+        yield _sagemaker_word(_python(value))
+    except RecursionError:
+        raise InputError("the JSON inside the string is nested too deeply") from None
+
+
+def _sagemaker_word(value: object) -> str:
+    if isinstance(value, str):
+        # Before decoding, as Python 3.10 may take quadratic time over a string of digits.
+        check_word(value, "the argument")
+        with suppress(ValueError):
+            value = json.loads(value)
+    if isinstance(value, dict):
+        return ",".join(f"{name}={value[name]}" for name in sorted(value))
+    return "" if value is None else str(value)
+
+
+_STYLES: dict[str, Callable[[str, Value], Iterator[str]]] = {
+    "value": _value_style,
+    "switch": _switch_style,
+    "flagai": _flagai_style,
+    "sagemaker": _sagemaker_style,
+}
+
+
+def _python(value: Value) -> object:
+    """The value as `json.load` would give it, which is what FlagAI and SageMaker format."""
+    return json.loads(dumps(value, strict=False))
+
+
+def _word(value: Value) -> str:
+    return dumps(value, strict=False) if isinstance(value, Number | list | dict) else str(value)
+
+
+def _list_word(value: Value) -> str:
+    if isinstance(value, Number) and value.text.startswith("-") and "e" in value.text.lower():
+        return format(Decimal(value.text), "f")
+    return _word(value)
+
+
+def _looks_like_option(word: str) -> bool:
+    return len(word) > 1 and word.startswith("-") and " " not in word and not _NEGATIVE_NUMBER.fullmatch(word)
+
+
+def _notes(members: list[Member]) -> list[str]:
+    notes = []
+    if nulls := [member.key for member in members if member.value is None]:
+        notes.append(f"hyperparameters that are null are not passed: {excerpt(', '.join(nulls))}")
+    if dashed := [
+        member.key
+        for member in members
+        if isinstance(member.value, list) and any(map(_looks_like_option, map(_list_word, member.value)))
+    ]:
+        notes.append(
+            "the script may take list items that start with '-' for options, in the hyperparameters: "
+            + excerpt(", ".join(dashed))
+        )
+    return notes

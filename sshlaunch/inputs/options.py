@@ -1,0 +1,219 @@
+"""How an option is declared: one field of a spec gives the keyword, the flag, the help and the check.
+
+A spec is a frozen dataclass to a type checker, but not at run time: importing `dataclasses` and `typing` and
+making the classes would nearly double the time that `--help` takes.
+"""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import Callable, Mapping
+
+from ..errors import InputError
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    import inspect
+    from typing import Any, TypeVar
+
+    from typing_extensions import Self, dataclass_transform
+
+    _T = TypeVar("_T")
+    # Takes a word of the command line or a Python value. Raises ValueError with what it expected.
+    Check = Callable[[Any], object]
+else:
+
+    def dataclass_transform(**_):
+        return lambda cls: cls
+
+
+_LONGEST_TIME = 366 * 24 * 3600
+_REQUIRED = object()
+
+
+class Field:
+    def __init__(self, default: object, *, kw_only: bool = True, same_as: str | None = None) -> None:
+        self.default = default
+        self.kw_only = kw_only
+        self.same_as = same_as
+
+
+class Option(Field):
+    def __init__(
+        self, default: object, group: str, check: Check, usage: str, text: str, repeat: bool
+    ) -> None:
+        super().__init__(default)
+        self.group = group
+        self.flags, self.metavar = split_usage(usage)
+        self.check = each(check, pairs="=" in self.metavar) if repeat else check
+        self.text = text
+        self.repeat = repeat
+
+    def checked(self, value: object) -> object:
+        """None stands for the default."""
+        try:
+            return self.default if value is None or value is self.default else self.check(value)
+        except ValueError as error:
+            flag = next(flag for flag in self.flags if flag.startswith("--"))
+            # What is given to --env may be a secret.
+            got = "" if flag == "--env" else f", got {value!r:.200}"
+            raise InputError(f"{flag}: expected {error}{got}") from None
+
+
+def option(default: _T, group: str, check: Check, usage: str, text: str, *, repeat: bool = False) -> _T:
+    """`usage` holds the flags and then, unless it is a switch, the name of the value."""
+    return Option(default, group, check, usage, text, repeat)  # type: ignore[return-value]
+
+
+def alias(name: str) -> Any:
+    """Another keyword for the option `name`."""
+    return Field(None, same_as=name)
+
+
+def field(*, default: object = _REQUIRED, kw_only: bool = True) -> Any:
+    """A parameter of the library that the command line has no flag for."""
+    return Field(default, kw_only=kw_only)
+
+
+def split_usage(usage: str) -> tuple[tuple[str, ...], str]:
+    flags = tuple(word for word in usage.split() if word.startswith("-"))
+    return flags, "".join(word for word in usage.split() if word not in flags)
+
+
+@dataclass_transform(kw_only_default=True, frozen_default=True, field_specifiers=(field,))
+class Spec:
+    """Holds each option in its checked form. Subclasses declare the fields, and check how they go together."""
+
+    def __init__(self, *args: object, **kwargs: object) -> None:
+        bound = self.signature().bind(*args, **kwargs)
+        bound.apply_defaults()
+        values = bound.arguments
+        for name, entry in self.fields().items():
+            if entry.same_as is not None and values[name] is not None:
+                if values[entry.same_as] not in (None, values[name]):
+                    raise InputError(
+                        f"{name} is another name for {entry.same_as}, and their values differ. Give one"
+                    )
+                values[entry.same_as], values[name] = values[name], None
+        values.update({name: entry.checked(values[name]) for name, entry in self.options().items()})
+        vars(self).update(values)
+        self._check_together()
+
+    def __setattr__(self, name: str, value: object) -> None:
+        raise AttributeError(f"a spec does not change: use replace({name}=...)")
+
+    def _check_together(self) -> None:
+        pass
+
+    def replace(self, **changes: Any) -> Self:
+        return type(self)(**{**vars(self), **changes})
+
+    @classmethod
+    def fields(cls) -> dict[str, Field]:
+        members = (member for base in reversed(cls.__mro__) for member in vars(base).items())
+        return {name: value for name, value in members if isinstance(value, Field)}
+
+    @classmethod
+    def options(cls) -> dict[str, Option]:
+        return {name: entry for name, entry in cls.fields().items() if isinstance(entry, Option)}
+
+    @classmethod
+    @functools.cache
+    def signature(cls) -> inspect.Signature:
+        from inspect import Parameter, Signature, get_annotations
+
+        types = {name: text for base in cls.__mro__ for name, text in get_annotations(base).items()}
+        parameters = [
+            Parameter(
+                name,
+                Parameter.KEYWORD_ONLY if entry.kw_only else Parameter.POSITIONAL_OR_KEYWORD,
+                default=Parameter.empty if entry.default is _REQUIRED else entry.default,
+                annotation=types[name],
+            )
+            for name, entry in cls.fields().items()
+        ]
+        return Signature(sorted(parameters, key=lambda parameter: parameter.kind))
+
+
+def word(value: object) -> str:
+    """Anything that can be an argument of a process, the empty string included."""
+    if isinstance(value, os.PathLike):
+        value = os.fsdecode(value)
+    if isinstance(value, int | float):
+        value = str(value)
+    if not isinstance(value, str):
+        raise ValueError(f"strings, numbers or paths, not {type(value).__name__}")
+    try:
+        encoded = os.fsencode(value)
+    except UnicodeError:
+        raise ValueError("text that can be encoded") from None
+    if b"\0" in encoded or len(encoded) >= 128 * 1024:
+        raise ValueError("text of under 128 KiB with no NUL character, as the kernel demands")
+    return value
+
+
+def text(value: object) -> str:
+    checked = word(value)
+    if not checked.strip():
+        raise ValueError("a value")
+    return checked
+
+
+def address(value: object) -> str:
+    checked = text(value).strip("[]")
+    has_port = checked.count(":") == 1
+    if has_port or not all(char.isalnum() or char in ".:-_%" for char in checked):
+        raise ValueError("a host's name or address, without a port")
+    return checked
+
+
+def switch(value: object) -> bool:
+    if value not in (True, False):
+        raise ValueError("True or False")
+    return bool(value)
+
+
+def integer(low: int, high: int) -> Check:
+    def check(value: object) -> int:
+        digits = str(value).strip()
+        if not (digits.isascii() and digits.isdigit() and len(digits) < 12 and low <= int(digits) <= high):
+            raise ValueError(f"a whole number from {low} to {high}")
+        return int(digits)
+
+    return check
+
+
+def seconds(low: float) -> Check:
+    def check(value: object) -> float:
+        try:
+            number = float(str(value))
+        except ValueError:
+            number = float("nan")
+        if not low <= number <= _LONGEST_TIME:
+            raise ValueError(f"a number of seconds, from {low:g} to a year")
+        return number
+
+    return check
+
+
+def choice(*names: str) -> Check:
+    def check(value: object) -> object:
+        if value not in names:
+            raise ValueError("one of " + ", ".join(names))
+        return value
+
+    return check
+
+
+def each(check: Check, *, pairs: bool) -> Check:
+    """One value or several. With `pairs`, a mapping stands for its NAME=VALUE pairs."""
+
+    def check_each(value: Any) -> tuple[object, ...]:
+        if pairs and isinstance(value, Mapping):
+            if any("=" in str(name) for name in value):
+                raise ValueError("names without '='")
+            value = [name if item is None else f"{name}={word(item)}" for name, item in value.items()]
+        return tuple(map(check, value if isinstance(value, list | tuple | range) else [value]))
+
+    return check_each

@@ -1,0 +1,171 @@
+"""Reading and checking everything that the user gave, before any host is contacted."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import shlex
+import shutil
+from collections.abc import Mapping, Sequence, Set
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+from .. import hosts
+from ..errors import InputError
+from ..hosts import Host, ResourcePool
+from . import conventions, hparams, options, slips, variables
+from .copy import copy_folder, path_in_copy
+from .launchers import LAUNCHERS
+from .selection import HostSelection, select_hosts
+from .spec import ClusterSpec, JobSpec, as_tuple
+
+_Spec_co = TypeVar("_Spec_co", bound=ClusterSpec, covariant=True)
+_S = TypeVar("_S", bound=ClusterSpec)
+
+
+@dataclass(frozen=True, repr=False)
+class Request(Generic[_Spec_co]):
+    spec: _Spec_co
+    selection: HostSelection
+    folder: str
+    layers: variables.Layers
+    # Each is a level ("info" or "warning") and a line for the user.
+    notes: tuple[tuple[str, str], ...]
+
+    @property
+    def pool(self) -> ResourcePool:
+        return self.selection.pool
+
+    def folder_on(self, host: Host) -> str:
+        # With no hosts there is nowhere to ship to, unless --wrap leads into a container.
+        shipped = self.spec.sync and (self.spec.wrap or self.selection.route != "local")
+        default = copy_folder(self.folder) if shipped else self.folder
+        folder = host.workdir or str(self.spec.workdir or default)
+        start = "~" if self.selection.route == "ssh" else self.folder
+        return folder if folder.startswith("~") else os.path.join(start, folder)
+
+    def python_on(self, host: Host) -> str | None:
+        """None stands for this interpreter where the host has it, and otherwise its python3."""
+        named = host.python or self.spec.python
+        return str(named) if named else "python3" if self.spec.setup or self.spec.wrap else None
+
+
+@dataclass(frozen=True, repr=False)
+class JobRequest(Request[JobSpec]):
+    args: tuple[str, ...]
+    # The hyperparameters as JSON, in the `file` style.
+    hparams_file: str | None
+    shown_ranks: frozenset[int] | None
+    preload: tuple[str, ...]
+    # The script itself, where it is ours and travels with the plan.
+    script_source: str | None
+
+    @property
+    def program(self) -> str | None:
+        """What hosts must have."""
+        return None if self.script_source else str(self.spec.training_script)
+
+
+def read_request(spec: _S, more_env_files: tuple[str, ...] = ()) -> Request[_S]:
+    selection = select_hosts(spec, os.environ)
+    if selection.route == "ssh":
+        _check_ssh_files(spec)
+    layers = variables.read_layers(spec, os.environ, more_env_files)
+    notes = [("warning", text) for text in selection.pool.warnings]
+    notes += [("info", selection.note)] if selection.note else []
+    notes += [("info", f"reading variables from {path}") for path in more_env_files]
+    return Request(spec, selection, _current_folder(), layers, tuple(notes))
+
+
+def read_job(spec: JobSpec, script_source: str | None = None) -> JobRequest:
+    script = as_words([spec.training_script], "the script")[0]
+    if not script:
+        raise InputError("the script's name is empty. Give the path of your training script")
+    if LAUNCHERS[spec.launcher].flagai:
+        spec = conventions.without_flagai_defaults(spec)
+    if spec.sync and not script_source:
+        spec = spec.replace(training_script=path_in_copy(script, _current_folder()))
+    base = read_request(spec, conventions.deepspeed_env_files())
+    notes = list(base.notes)
+    if base.selection.route == "local" and not (spec.wrap or spec.setup or spec.sync or script_source):
+        _check_local_program(spec, script, base.folder_on(base.pool.hosts[0]))
+    left_here = variables.not_forwarded(base.layers, os.environ) if base.selection.route == "ssh" else None
+    notes += [("info", left_here)] if left_here else []
+
+    values = hparams.load_hparams(as_tuple(spec.hparams))
+    as_file = spec.hparams_style == "file"
+    if as_file and not spec.hparams:
+        raise InputError("--hparams-style file has no file to pass. Add --hparams FILE")
+    args, remarks = ([], []) if as_file else hparams.to_arguments(values, spec.hparams_style)
+    notes += [("info", text) for text in remarks]
+    args += conventions.with_config_files(
+        as_words(spec.training_script_paras, "training_script_paras", split=True)
+    )
+    args += as_words(spec.training_paras, "training_paras", split=True) + as_words(spec.args, "args")
+    return JobRequest(
+        **{**vars(base), "notes": tuple(notes)},
+        args=tuple(args),
+        hparams_file=hparams.to_json(values) if as_file else None,
+        shown_ranks=shown_ranks(as_tuple(spec.show_ranks)),
+        preload=_modules(as_tuple(spec.preload)),
+        script_source=script_source,
+    )
+
+
+def shown_ranks(lists: Sequence[str]) -> frozenset[int] | None:
+    if not lists or "all" in lists:
+        return None
+    try:
+        return hosts.parse_numbers(",".join(lists))
+    except InputError as error:
+        raise InputError(f"--show-ranks: {error}") from None
+
+
+def as_words(given: str | Sequence[object] | None, name: str, *, split: bool = False) -> list[str]:
+    try:
+        if isinstance(given, str):
+            if not split:
+                raise ValueError("a list of words, such as ['--epochs', '3'], rather than one string")
+            given = shlex.split(given)
+        if isinstance(given, Mapping | Set | bytes):
+            raise ValueError(f"a list of words, such as ['--epochs', '3'], not a {type(given).__name__}")
+        return [options.word(word) for word in given or ()]
+    except (ValueError, TypeError) as error:
+        raise InputError(f"{name}: expected {error if isinstance(error, ValueError) else 'a list'}") from None
+
+
+def _modules(lists: Sequence[str]) -> tuple[str, ...]:
+    names = tuple(dict.fromkeys(",".join(lists).replace(",", " ").split()))
+    for name in names:
+        if not all(part.isidentifier() for part in name.split(".")) or name.endswith(".py"):
+            raise InputError(f"--preload: expected names of modules, such as torch,numpy, got {name!r:.80}")
+    return names
+
+
+def _check_ssh_files(spec: ClusterSpec) -> None:
+    for flag, file in (("--ssh-config", spec.ssh_config), ("--ssh-key", spec.ssh_key)):
+        if file is not None and (flag, file) != ("--ssh-config", "none"):
+            path = os.path.expanduser(file)
+            if os.path.isdir(path) or not os.access(path, os.R_OK):
+                raise InputError(
+                    f"{flag}: {os.fspath(file)!r} is not a file that you can read. Check the path"
+                )
+
+
+def _check_local_program(spec: JobSpec, script: str, folder: str) -> None:
+    path = os.path.join(os.path.expanduser(folder), script)
+    if not (spec.module or spec.no_python or os.path.exists(path)):
+        cure = "It is a program: add --no-python" if shutil.which(script) else "Check the path"
+        raise InputError(f"the script {script!r} is not in {folder}. {slips.meant_by(script) or cure}")
+
+
+def _current_folder() -> str:
+    """As the shell names it: /home may be a link here, to a path that hosts do not have."""
+    try:
+        real = os.getcwd()
+    except FileNotFoundError:
+        raise InputError("the current folder has been deleted. Change to one that exists") from None
+    with contextlib.suppress(OSError, KeyError):
+        if os.path.isabs(os.environ["PWD"]) and os.path.samefile(os.environ["PWD"], real):
+            return os.environ["PWD"]
+    return real

@@ -1,0 +1,151 @@
+"""Where a run's hosts come from: the user, a platform, a scheduler, or failing those, this machine."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import shutil
+import socket
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from .. import hosts
+from ..errors import InputError
+from ..hosts import Host, ResourcePool
+from ..hosts.platforms import Platform, find_platform
+from ..hosts.schedulers import find_allocation
+from ..textfile import quoted
+from .spec import ClusterSpec, GroupSpec, JobOptions, as_tuple
+
+_FIXED_PORT = 29500
+
+
+@dataclass(frozen=True)
+class Layout:
+    """A job of which this supervisor starts one node. Nothing connects it to the others' supervisors."""
+
+    # Of every node. Where None, it is taken to be the same as this node's.
+    slots: tuple[int | None, ...]
+    node_rank: int
+    master: str
+    # Another node's name, if one is known. The way to it shows the master which network the job is on.
+    peer: str | None
+    port: int
+    env: Mapping[str, str]
+    wrapper: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class HostSelection:
+    # The hosts that this supervisor starts.
+    pool: ResourcePool
+    # "local", "srun" or "ssh".
+    route: str
+    spares: tuple[Host, ...] = ()
+    layout: Layout | None = None
+    # For the user, where the hosts were not theirs to name.
+    note: str | None = None
+
+    @property
+    def managed(self) -> bool:
+        """Whether a scheduler or platform owns the agents. It signals them to end the job, never one host."""
+        return self.route == "srun" or self.layout is not None
+
+
+def select_hosts(spec: ClusterSpec, environ: Mapping[str, str]) -> HostSelection:
+    named = _named_hosts(spec)
+    platform = find_platform(environ) if named is None and isinstance(spec, JobOptions) else None
+    allocation = find_allocation(environ) if named is None and platform is None else None
+    pool = named or (allocation.pool if allocation else None)
+    if isinstance(spec, JobOptions) and (platform is not None or spec.node_rank is not None):
+        return _own_node(spec, pool, platform)
+    route = "local" if pool is None else "ssh"
+    in_slurm_job = bool(environ.get("SLURM_JOB_ID")) and pool is not None
+    # A container inside a Slurm job has the variables, but seldom the programs.
+    granted = allocation is not None and allocation.scheduler == "Slurm" and shutil.which("srun") is not None
+    if spec.transport == "srun" or (spec.transport == "auto" and granted and in_slurm_job):
+        if not in_slurm_job:
+            raise InputError(
+                "--transport srun works inside a Slurm allocation. Run it under sbatch or salloc"
+            )
+        route = "srun"
+    pool = pool or hosts.parse_hosts("localhost")
+    chosen = _select(spec, pool, spec.num_nodes)
+    note = f"hosts from the {allocation.scheduler} allocation: {hosts.fold(chosen)}" if allocation else None
+    return HostSelection(chosen, route, _spares(spec, pool, len(chosen)), note=note)
+
+
+def _named_hosts(spec: ClusterSpec) -> ResourcePool | None:
+    if not spec.hostfile:
+        return hosts.parse_hosts(",".join(as_tuple(spec.hosts))) if spec.hosts else None
+    # mpirun's -H takes a list.
+    if set(str(spec.hostfile)) & set(",[:") and not os.path.lexists(spec.hostfile):
+        raise InputError(f"there is no hostfile {quoted(str(spec.hostfile))}. A list of hosts goes after -w")
+    return hosts.read_hostfile(spec.hostfile)
+
+
+def _select(spec: ClusterSpec, pool: ResourcePool, num_nodes: int | None) -> ResourcePool:
+    per_node = spec.nproc_per_node if isinstance(spec, GroupSpec) else None
+    return hosts.select(pool, **_filters(spec), num_nodes=num_nodes, nproc_per_node=per_node)
+
+
+def _filters(spec: ClusterSpec) -> dict[str, str | None]:
+    return {name: "@".join(getattr(spec, name) or ()) or None for name in ("include", "exclude")}
+
+
+def _spares(spec: ClusterSpec, pool: ResourcePool, used: int) -> tuple[Host, ...]:
+    if not (isinstance(spec, JobOptions) and spec.max_restarts):
+        return ()
+    rest = hosts.select(pool, **_filters(spec), num_nodes=None, nproc_per_node=None)
+    most = spec.nproc_per_node
+    return tuple(
+        dataclasses.replace(host, slots=min(host.slots or most, most)) if most else host
+        for host in rest.hosts[used:]
+    )
+
+
+def _own_node(spec: JobOptions, pool: ResourcePool | None, platform: Platform | None) -> HostSelection:
+    node_rank = spec.node_rank if spec.node_rank is not None or platform is None else platform.node_rank
+    assert node_rank is not None
+    if pool is not None:
+        pool = _select(spec, pool, spec.num_nodes)
+        everyone, names = list(pool.hosts), tuple(host.addr or host.name for host in pool.hosts)
+    else:
+        names = platform.hosts if platform else ()
+        count = spec.num_nodes or len(names) or 1
+        if platform and spec.node_rank is None and count != len(names):
+            raise InputError(
+                f"{platform.name} runs this command on {len(names)} nodes, but --num-nodes is {count}. "
+                "Drop the option, or place each copy yourself with --node-rank"
+            )
+        slots = spec.nproc_per_node or (platform.slots if platform else None)
+        own = names[node_rank] if node_rank < len(names) else socket.gethostname()
+        [host] = _select(spec, ResourcePool([Host("localhost", "localhost", slots)]), None).hosts
+        everyone = [dataclasses.replace(host, label=own)] * count
+    master = spec.master_addr or (names[0] if names else "127.0.0.1" if len(everyone) == 1 else None)
+    if node_rank >= len(everyone):
+        raise InputError(
+            f"--node-rank {node_rank} is past the job's last node, {len(everyone) - 1}. Check --num-nodes or the hosts"
+        )
+    if master is None:
+        raise InputError(
+            "--node-rank needs to know where node 0 is. Add --master-addr, or the job's hostfile"
+        )
+    if spec.max_restarts and (len(everyone) > 1 or spec.node_rank is not None):
+        raise InputError(
+            "--max-restarts needs one supervisor for all nodes, and here each node has its own. Drop the option, "
+            "and have the platform restart the job"
+        )
+    layout = Layout(
+        slots=tuple(host.slots for host in everyone),
+        node_rank=node_rank,
+        master=master.strip("[]"),
+        peer=names[1] if len(names) > 1 else None,
+        port=spec.master_port or (platform and platform.port) or _FIXED_PORT,
+        env=platform.env if platform else {},
+        wrapper=platform.wrapper if platform else (),
+    )
+    note = f"this is node {node_rank} of {len(everyone)}" + (f", by {platform.name}" if platform else "")
+    return HostSelection(
+        ResourcePool([everyone[node_rank]], pool.warnings if pool else ()), "local", (), layout, note
+    )

@@ -1,0 +1,167 @@
+"""What the user asks for. Every option of the command line and of the library is declared here, once."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+
+from ..errors import InputError
+from .options import Spec, address, alias, choice, field, integer, option, seconds, switch, text, word
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+File = str | os.PathLike[str]
+
+HOSTS, PROGRAM, NETWORK, SETUP, SSH, SUPERVISION, OUTPUT = GROUPS = (
+    "hosts", "program", "network", "remote set-up", "ssh", "supervision", "output",
+)  # fmt: skip
+_PORT = integer(1, 65535)
+
+
+# fmt: off
+class ClusterSpec(Spec):
+    """The options of everything that connects to hosts."""
+
+    hostfile: File | None = option(None, HOSTS, text, "-H --hostfile FILE",
+        "the hosts, in rank order; a line reads `name slots=8`")
+    hosts: str | Sequence[str] = option((), HOSTS, text, "-w --hosts LIST",
+        "the hosts without a file: 'node[1-4]:8,big:2'", repeat=True)
+    include: str | Sequence[str] | None = option(None, HOSTS, text, "-i --include FILTER",
+        "use only these: 'a@b:0,2' is all of a, and devices 0 and 2 of b", repeat=True)
+    exclude: str | Sequence[str] = option((), HOSTS, text, "-e -x --exclude FILTER", "leave these out", repeat=True)
+    num_nodes: int | None = option(None, HOSTS, integer(1, 10**6), "--num-nodes --nnodes N",
+        "use the first N hosts")
+    nnodes: int | None = alias("num_nodes")
+
+    env: Mapping[str, object] | Sequence[str] = option((), SETUP, word, "--env NAME[=VALUE]",
+        "set a variable, or forward yours; a bare name may be a glob", repeat=True)
+    env_file: File | Sequence[File] = option((), SETUP, text, "--env-file FILE",
+        "read NAME=value lines", repeat=True)
+    python: File | None = option(None, SETUP, text, "--python PATH",
+        "the hosts' interpreter (default: this one, else their python3)")
+    workdir: File | None = option(None, SETUP, text, "--workdir DIR",
+        "the hosts' working folder (default: the current one)")
+    setup: str | None = option(None, SETUP, text, "--setup SHELL",
+        "run this first on each host: 'conda activate train'")
+    wrap: str | None = option(None, SETUP, text, "--wrap COMMAND",
+        "run everything inside this: 'docker exec -i box'")
+    sync: bool = option(False, SETUP, switch, "--sync",
+        "work in a copy of the current folder, which is shipped to the hosts")
+
+    ssh_config: File | None = option(None, SSH, text, "-F --ssh-config FILE", "instead of ~/.ssh/config")
+    ssh_option: Mapping[str, object] | Sequence[str] = option((), SSH, text, "-o --ssh-option K=V",
+        "as for ssh -o", repeat=True)
+    ssh_user: str | None = option(None, SSH, text, "--ssh-user NAME", "for hosts that name no user")
+    ssh_port: int | None = option(None, SSH, _PORT, "--ssh-port PORT", "for hosts that name no port")
+    ssh_key: File | None = option(None, SSH, text, "--ssh-key FILE", "a private key to try first")
+    connect_timeout: float = option(15.0, SSH, seconds(0.1), "--connect-timeout SECONDS",
+        "give up on reaching a host after this long")
+    transport: str = option("auto", SSH, choice("auto", "fabric", "openssh", "srun"), "--transport NAME",
+        "fabric, openssh (the system's ssh), srun, or auto, which picks for each host")
+
+    grace: float = option(30.0, SUPERVISION, seconds(0), "--grace SECONDS",
+        "time between the stop signal and SIGKILL")
+    lost_timeout: float = option(300.0, SUPERVISION, seconds(1), "--lost-timeout SECONDS",
+        "give up on a silent host after this long")
+
+    log_dir: File | None = option(None, OUTPUT, text, "--log-dir DIR",
+        "where run folders go (default: ~/.local/state/sshlaunch/runs)")
+    quiet: bool = option(False, OUTPUT, switch, "-q --quiet", "add only warnings and failures to the output")
+    verbose: bool = option(False, OUTPUT, switch, "-v --verbose", "say what was chosen, and why")
+
+    def _check_together(self) -> None:
+        if self.include == ():
+            raise InputError("--include is an empty list, which leaves no host to run on. For all hosts, give None")
+        if self.hostfile and self.hosts:
+            raise InputError("--hostfile and --hosts both name the hosts. Give one, and narrow it with --include")
+
+
+class GroupSpec(ClusterSpec):
+    """The options of everything that forms a process group."""
+
+    nproc_per_node: int | None = option(None, HOSTS, integer(1, 1024),
+        "--nproc-per-node --gpus-per-node --num-gpus N", "ranks on each host (default: its slots, else its GPUs)")
+    gpus_per_node: int | None = alias("nproc_per_node")
+    num_gpus: int | None = alias("nproc_per_node")
+
+    module: bool = option(False, PROGRAM, switch, "-m --module", "SCRIPT is a module, as for python -m")
+    no_python: bool = option(False, PROGRAM, switch, "--no-python", "SCRIPT is a program of any kind")
+
+    master_addr: str | None = option(None, NETWORK, address, "--master-addr ADDRESS",
+        "the first host's address (default: one that all hosts reach)")
+    master_port: int | None = option(None, NETWORK, _PORT, "--master-port PORT", "(default: a free one)")
+    interface: str | None = option(None, NETWORK, text, "--interface NAME", "the network for NCCL and gloo")
+    nccl_info: bool = option(False, NETWORK, switch, "--nccl-info", "have NCCL log what it chooses")
+    nccl_preset: str | None = option(None, NETWORK, choice("ib", "efa", "tcp"), "--nccl-preset ib|efa|tcp",
+        "NCCL settings for that fabric")
+
+    def _check_together(self) -> None:
+        super()._check_together()
+        if self.module and self.no_python:
+            raise InputError("--module needs Python, so it cannot go with --no-python. Drop one of them")
+
+
+class JobOptions(GroupSpec):
+    launcher: str = option("torchrun", PROGRAM, choice(
+        "torchrun", "direct", "deepspeed", "distributed_torch", "distributed_deepspeed", "simple_torch"),
+        "--launcher NAME", "torchrun; direct, which starts faster and needs no torch; or deepspeed")
+    hparams: File | Sequence[File] = option((), PROGRAM, text, "--hparams FILE",
+        "a JSON object to pass as arguments; later files win", repeat=True)
+    hparams_style: str = option("value", PROGRAM, choice("value", "switch", "flagai", "sagemaker", "file"),
+        "--hparams-style NAME", "value, switch, flagai, sagemaker or file")
+    local_rank_arg: str | None = option(None, PROGRAM, choice("none", "dash", "underscore"),
+        "--local-rank-arg NAME", "dash passes --local-rank=N, underscore --local_rank=N, none neither")
+    no_local_rank: bool = option(False, PROGRAM, switch, "--no-local-rank", "the same as --local-rank-arg none")
+
+    preload: str | Sequence[str] = option((), PROGRAM, text, "--preload MODULES",
+        "import these once on each host, and fork the ranks from there: 'torch'", repeat=True)
+
+    node_rank: int | None = option(None, NETWORK, integer(0, 10**6), "--node-rank N",
+        "start only this node, here, for platforms that run one command on each host")
+    no_ssh: bool = option(False, NETWORK, switch, "--no-ssh", "accepted beside --node-rank")
+
+    max_restarts: int = option(0, SUPERVISION, integer(0, 10**6), "--max-restarts N",
+        "restart all ranks after a failure; hosts beyond --num-nodes stand by as spares")
+    hang_timeout: float | None = option(None, SUPERVISION, seconds(0.1), "--hang-timeout SECONDS",
+        "when no rank has written for this long, show their stacks and stop")
+
+    show_ranks: str | Sequence[int] = option((), OUTPUT, text, "--show-ranks LIST",
+        "whose output to show: all, or 0,4-7. Logs keep everything", repeat=True)
+
+    def _check_together(self) -> None:
+        super()._check_together()
+        if self.no_ssh and self.node_rank is None:
+            raise InputError("--no-ssh starts only this node, and must know which that is. Add --node-rank N")
+        if self.preload and self.no_python:
+            raise InputError("--preload forks a Python process, so it cannot go with --no-python. Drop one of them")
+# fmt: on
+
+
+class JobSpec(JobOptions):
+    training_script: File = field(kw_only=False)
+    args: Sequence[object] = field(default=(), kw_only=False)
+    training_script_paras: str | Sequence[object] | None = field(default=None)
+    training_paras: str | Sequence[object] | None = field(default=None)
+    check: bool = field(default=True)
+    allow_nested: bool = field(default=False)
+
+
+class FunctionSpec(JobOptions):
+    fn: Callable[..., Any] = field(kw_only=False)
+    args: Sequence[Any] = field(default=(), kw_only=False)
+    kwargs: Mapping[str, Any] | None = field(default=None, kw_only=False)
+    allow_nested: bool = field(default=False)
+
+
+class CommandSpec(ClusterSpec):
+    run_cmd: str | Sequence[object] = field(kw_only=False)
+    fold: bool = option(False, OUTPUT, switch, "-b --fold", "show identical output once, at the end")
+    check: bool = field(default=True)
+
+
+def as_tuple(value: object) -> tuple[str, ...]:
+    """The value of a repeatable option, which checking has made a tuple of strings."""
+    assert isinstance(value, tuple)
+    return value

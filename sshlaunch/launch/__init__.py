@@ -1,0 +1,86 @@
+"""Starting each kind of run. The library and the command line both come through here."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import re
+import shlex
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from .. import scripts
+from ..errors import InputError
+from ..files.pull import pull
+from ..inputs.request import JobRequest, as_words, read_job, read_request
+from ..inputs.secrets import stored_arguments
+from ..inputs.spec import ClusterSpec, CommandSpec, FunctionSpec, JobOptions, JobSpec
+from ..plan.facts import Findings
+from ..report.console import Style
+from ..supervisor.check import run_check
+from ..supervisor.command import run_exec
+from ..supervisor.function import FunctionCall
+from ..supervisor.job import JobHooks, run_job
+from .run import Run
+
+# Long enough for torch to load from a slow file server.
+_CHECK_PATIENCE = 90
+
+
+def start_job(
+    request: JobRequest, hooks: JobHooks | None = None, on_up: Callable[[str], None] | None = None
+) -> Run:
+    """With `on_up` the run is about to detach, so ranks' output goes to the logs alone."""
+    spec = request.spec
+    about = {
+        "kind": "job",
+        "program": str(spec.training_script),
+        "args": stored_arguments(request.args),
+        "launcher": spec.launcher,
+        "hosts": list(request.pool),
+    }
+    style = Style(shown_ranks=frozenset() if on_up else request.shown_ranks)
+    return Run(request, functools.partial(run_job, request, hooks or JobHooks()), about, style, on_up)
+
+
+def start_function(spec: FunctionSpec) -> tuple[Run, FunctionCall]:
+    if spec.module or spec.no_python or spec.hparams:
+        raise InputError(
+            "module, no_python and hparams are for scripts. Pass a function's values in args or kwargs"
+        )
+    call = FunctionCall(spec.fn, spec.args, spec.kwargs or {})
+    name = re.sub(r"\W", "", getattr(spec.fn, "__name__", "")) or "call"
+    values = {keyword: getattr(spec, keyword) for keyword in JobOptions.options()}
+    job = JobSpec(f"function-{name[:40]}.py", **values)
+    return start_job(read_job(job, scripts.source("call_function")), call), call
+
+
+def start_check(
+    values: Mapping[str, Any], program: str | None, findings: Findings, show: Callable[[], None]
+) -> Run:
+    spec = JobSpec("all_reduce.py", launcher="direct", hang_timeout=_CHECK_PATIENCE, **values)
+    request = read_job(spec, scripts.source("all_reduce"))
+    if request.selection.route == "local":
+        alone = ("info", "no hosts are named, so this checks only this machine. -H FILE names them")
+        request = dataclasses.replace(request, notes=(*request.notes, alone))
+    return Run(
+        request, functools.partial(run_check, request, program, findings, show), None, Style(frozenset())
+    )
+
+
+def start_command(spec: CommandSpec) -> Run:
+    """A string is shell text. A list is a program and its arguments, each word as it is."""
+    words = as_words([spec.run_cmd] if isinstance(spec.run_cmd, str) else spec.run_cmd, "the command")
+    command = words[0] if isinstance(spec.run_cmd, str) else shlex.join(words)
+    if not command.strip():
+        raise InputError("no command was given. Try `sshlaunch exec -H hostfile nvidia-smi`")
+    request = read_request(spec)
+    program, *args = stored_arguments(re.findall(r"""(?:[^\s'"]|'[^']*'|"[^"]*"|['"])+""", command))
+    about = {"kind": "exec", "program": program, "args": args, "launcher": None, "hosts": list(request.pool)}
+    style = Style(by_host=True, fold=spec.fold)
+    return Run(request, functools.partial(run_exec, request, command), about, style)
+
+
+def start_pull(spec: ClusterSpec, path: str, destination: str) -> Run:
+    request = read_request(spec)
+    return Run(request, functools.partial(pull, request, path, destination), None)

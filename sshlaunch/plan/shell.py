@@ -1,0 +1,26 @@
+"""The plan of `exec`: one shell command on each host."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from ..hosts import Host
+from ..inputs.request import Request
+from ..inputs.spec import ClusterSpec
+from .environment import chosen_environment
+from .facts import AgentInfo
+from .plan import Node, Plan, Rank
+
+
+def command_plan(
+    request: Request[ClusterSpec], command: str, places: Mapping[Host, tuple[AgentInfo, str]]
+) -> Plan:
+    """`places` holds each reached host's login and folder. A host's rank is its place in the pool."""
+    nodes = []
+    for index, host in enumerate(request.pool.hosts):
+        if host in places:
+            info, folder = places[host]
+            rank = Rank(index, [info.environ.get("SHELL") or "/bin/sh", "-c", command], {})
+            env = chosen_environment(request.layers, host, info)
+            nodes.append(Node(host, index, info.python, folder, env, (rank,)))
+    return Plan(tuple(nodes))

@@ -1,0 +1,43 @@
+"""Moving a large value to or from an agent's private folder, a chunk to a request."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Awaitable, Callable
+
+from ..agent.wire import CHUNK
+from .client import AgentClient
+
+# Requests under way at once, so that a client's delay is not paid for each chunk.
+_IN_FLIGHT = 4
+
+
+async def put(client: AgentClient, name: str, data: bytes) -> None:
+    path = f"{client.info.scratch}/{name}"
+    await _chunks(
+        len(data), lambda at: client.request("blobs.write", data[at : at + CHUNK], path=path, offset=at)
+    )
+
+
+async def get(client: AgentClient, name: str) -> bytearray | None:
+    path = f"{client.info.scratch}/{name}"
+    size = await client.request("blobs.size", path=path)
+    if size is None:
+        return None
+    data = bytearray(size)
+
+    async def read(at: int) -> None:
+        data[at : at + CHUNK] = await client.request("blobs.read", path=path, offset=at)
+
+    await _chunks(size, read)
+    return data
+
+
+async def _chunks(size: int, move: Callable[[int], Awaitable[object]]) -> None:
+    offsets = iter(range(0, size, CHUNK))
+
+    async def work() -> None:
+        for at in offsets:
+            await move(at)
+
+    await asyncio.gather(*(work() for _ in range(_IN_FLIGHT)))

@@ -1,0 +1,187 @@
+"""Writing the run folder. docs/run-folder.md describes the format, which later releases must still read."""
+
+from __future__ import annotations
+
+import contextlib
+import datetime
+import errno
+import json
+import os
+import socket
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from .. import __version__
+from ..errors import InputError
+from ..inputs.secrets import shown_environment
+from ..plan.plan import Plan
+from . import events
+from .folder import RunFolder, index_folder
+
+FORMAT = 1
+_OPEN_FILES = 64
+_RESERVE = 256 * 1024
+
+
+class Recorder:
+    """Trouble with the disk costs one warning and the rest of the logs, never the job."""
+
+    def __init__(self, folder: RunFolder, about: Mapping[str, Any], warn: Callable[[str], None]) -> None:
+        self._folder = folder
+        self._warn: Callable[[str], None] | None = warn
+        self._files: dict[Path, int] = {}
+        # A file that missed a write gets no more, so that what it holds stays exact.
+        self._broken: set[Path] = set()
+        self._ranks: dict[int, dict[str, Any]] = {}
+        self._record: dict[str, Any] = {
+            "format": FORMAT,
+            "run_id": folder.run_id,
+            "sshlaunch": __version__,
+            **about,
+            "hostname": socket.gethostname(),
+            "pid": os.getpid(),
+            "started": _now(),
+            "ended": None,
+            "state": "connect",
+            "reason": None,
+            "returncode": None,
+            "culprit": None,
+            "report": None,
+            "attempts": [],
+        }
+
+    def create(self) -> None:
+        path = self._folder.path
+        try:
+            os.makedirs(path.parent, exist_ok=True)
+            path.mkdir(0o700)
+        except OSError as error:
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+                cure = "Name a folder that you can write to with --log-dir"
+                raise InputError(f"cannot make the run folder {path}: {error.strerror}. {cure}") from None
+            self._failed(error)
+        self._append(self._folder.events, b"")
+        self._save()
+        if path.parent != index_folder():
+            # Without an index the run is only harder to find.
+            with contextlib.suppress(OSError):
+                os.makedirs(index_folder(), exist_ok=True)
+                (index_folder() / path.name).symlink_to(path)
+
+    def handle(self, event: events.Event) -> None:
+        if isinstance(event, events.Output):
+            self._append(self._folder.log(event.attempt, event.rank, event.stream), event.data)
+        elif isinstance(event, events.StateChanged):
+            self._record["state"] = event.state
+            self.log("state", state=event.state)
+            self._save()
+        elif isinstance(event, events.Notice):
+            self.log("notice", level=event.level, text=event.text)
+        elif isinstance(event, events.AttemptStarted):
+            self._begin(event.plan)
+        elif isinstance(event, events.RankStarted):
+            self._ranks[event.rank]["pid"] = event.pid
+            self.log("rank_started", attempt=event.attempt, rank=event.rank, host=event.host, pid=event.pid)
+        elif isinstance(event, events.RankExited):
+            self._ranks[event.rank]["returncode"] = event.returncode
+            fields = {"attempt": event.attempt, "rank": event.rank, "host": event.host}
+            self.log("rank_exited", **fields, returncode=event.returncode)
+        elif isinstance(event, events.AttemptEnded):
+            attempt = self._record["attempts"][-1]
+            attempt.update(_verdict(event.outcome))
+            self.log("attempt_ended", attempt=attempt["attempt"], **_verdict(event.outcome))
+
+    def close(self, outcome: events.Outcome, report: str) -> None:
+        self.log("run_ended", **_verdict(outcome))
+        self._record.update(_verdict(outcome), state="ended", ended=_now(), report=report or None)
+        self._save(last=True)
+        while self._files:
+            self._close_oldest()
+
+    def _begin(self, plan: Plan) -> None:
+        self._ranks = {
+            rank: {"rank": rank, "host": host, "pid": None, "returncode": None}
+            for rank, host in plan.hosts.items()
+        }
+        nodes = [
+            {
+                "host": node.host.label,
+                "node_rank": node.node_rank,
+                "slots": len(node.ranks),
+                "python": node.python,
+                "workdir": node.folder,
+                "env": shown_environment(node.env),
+            }
+            for node in plan.nodes
+        ]
+        attempt = {"attempt": plan.attempt, "nodes": nodes, "ranks": list(self._ranks.values())}
+        self._record["attempts"].append({**attempt, "reason": None, "returncode": None, "culprit": None})
+        self.log("attempt_started", attempt=plan.attempt, world_size=plan.world_size)
+        with self._guard():
+            self._folder.attempt(plan.attempt).mkdir()
+            for rank in self._ranks:
+                for stream in ("out", "err"):
+                    self._folder.log(plan.attempt, rank, stream).touch()
+        self._save()
+
+    def log(self, kind: str, **fields: Any) -> None:
+        self._append(
+            self._folder.events, json.dumps({"time": _now(), "event": kind, **fields}).encode() + b"\n"
+        )
+
+    def _save(self, *, last: bool = False) -> None:
+        """The next version's space is taken ahead, so that a disk that fills still learns how the run ended."""
+        spare = self._folder.next_record
+        with self._guard():
+            with open(os.open(spare, os.O_WRONLY | os.O_CREAT, 0o600), "w", encoding="ascii") as file:
+                # Only the last is laid out for reading, which takes json ten times as long.
+                file.write(json.dumps(self._record, indent=1 if last else None) + "\n")
+                file.truncate()
+            spare.replace(self._folder.record)
+        if not last:
+            with contextlib.suppress(OSError):
+                spare.write_bytes(b" " * _RESERVE)
+
+    def _append(self, path: Path, data: bytes) -> None:
+        if path in self._broken:
+            return
+        try:
+            fd = self._files.pop(path, None)
+            if fd is None:
+                fd = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
+            self._files[path] = fd
+            while data:
+                data = data[os.write(fd, data) :]
+        except OSError as error:
+            self._broken.add(path)
+            self._failed(error)
+        if len(self._files) > _OPEN_FILES:
+            self._close_oldest()
+
+    def _close_oldest(self) -> None:
+        with self._guard():
+            os.close(self._files.pop(next(iter(self._files))))
+
+    @contextlib.contextmanager
+    def _guard(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            self._failed(error)
+
+    def _failed(self, error: OSError) -> None:
+        warn, self._warn = self._warn, None
+        if warn is not None:
+            warn(
+                f"cannot write to {self._folder.path}: {error.strerror}. The job goes on, with incomplete logs"
+            )
+
+
+def _verdict(outcome: events.Outcome) -> dict[str, Any]:
+    culprit = outcome.culprit and {"rank": outcome.culprit.rank, "host": outcome.culprit.host}
+    return {"reason": outcome.reason, "returncode": outcome.returncode, "culprit": culprit}
+
+
+def _now() -> str:
+    return datetime.datetime.now(datetime.timezone.utc).isoformat(timespec="milliseconds")

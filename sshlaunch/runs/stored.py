@@ -1,0 +1,105 @@
+"""Finding and reading the runs that this user has started, live or over."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import socket
+from dataclasses import dataclass
+from typing import Any
+
+from ..errors import InputError
+from ..textfile import quoted
+from . import control
+from .folder import RunFolder, index_folder
+from .recorder import FORMAT
+
+_FIELDS = {
+    "run_id", "kind", "program", "args", "hosts", "hostname", "pid", "started", "ended", "state", "reason",
+    "returncode", "report", "attempts",
+}  # fmt: skip
+
+
+@dataclass(frozen=True)
+class StoredRun:
+    """`status` is running, died, elsewhere (not ended, on another machine), or the reason for which it ended."""
+
+    folder: RunFolder
+    record: dict[str, Any]
+    status: str
+
+    @property
+    def live(self) -> bool:
+        return self.status in ("running", "elsewhere")
+
+    @classmethod
+    def read(cls, folder: RunFolder) -> StoredRun:
+        record = _record(folder)
+        if record["state"] == "ended":
+            return cls(folder, record, record["reason"])
+        if record["hostname"] != socket.gethostname():
+            return cls(folder, record, "elsewhere")
+        if control.call(folder.control) is not None:
+            return cls(folder, record, "running")
+        # It may have ended in good order just now.
+        record = _record(folder)
+        return cls(folder, record, record["reason"] if record["state"] == "ended" else "died")
+
+
+def all_runs() -> list[StoredRun]:
+    """The latest first. Those that cannot be read are left out."""
+    runs = []
+    for name in _ids():
+        with contextlib.suppress(InputError):
+            runs.append(StoredRun.read(_folder(name)))
+    return sorted(runs, key=lambda run: run.record["started"], reverse=True)
+
+
+def find_run(name: str | None) -> StoredRun:
+    """By its id, the start of that, or its last part. With no name, the latest job, else the latest `exec`."""
+    if name is None:
+        runs = all_runs()
+        if not runs:
+            raise InputError(f"there is no run in {index_folder()}. Start one first")
+        return next((run for run in runs if run.record["kind"] == "job"), runs[0])
+    ids = _ids()
+    matches = [other for other in ids if other.startswith(name)] or [
+        other for other in ids if other.endswith(f"-{name}")
+    ]
+    if not matches:
+        raise InputError(f"there is no run {quoted(name)}. `sshlaunch ps` lists yours")
+    if len(matches) > 1:
+        raise InputError(
+            f"{quoted(name)} fits {len(matches)} runs, such as {' and '.join(matches[-2:])}. Give more of it"
+        )
+    return StoredRun.read(_folder(matches[0]))
+
+
+def _ids() -> list[str]:
+    try:
+        return sorted(os.listdir(index_folder()))
+    except FileNotFoundError:
+        return []
+    except OSError as error:
+        raise InputError(f"cannot list {index_folder()}: {error.strerror}. Check XDG_STATE_HOME") from None
+
+
+def _folder(run_id: str) -> RunFolder:
+    return RunFolder((index_folder() / run_id).resolve())
+
+
+def _record(folder: RunFolder) -> dict[str, Any]:
+    try:
+        record = dict(json.loads(folder.record.read_bytes()))
+        if record["format"] > FORMAT:
+            raise InputError(f"{folder.record} was written by a later sshlaunch. Upgrade to read it")
+        if not record.keys() >= _FIELDS:
+            raise KeyError
+    except InputError:
+        raise
+    except OSError as error:
+        raise InputError(f"cannot read {folder.record}: {error.strerror}. Only a run's owner can") from None
+    except (ValueError, TypeError, KeyError, RecursionError):
+        raise InputError(f"{folder.record} is damaged. The logs beside it are plain files") from None
+    return record
