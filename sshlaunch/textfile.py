@@ -102,6 +102,11 @@ def excerpt(text: str, column: int = 0) -> str:
     return ("..." if start else "") + printable(text[start:end]) + ("..." if end < len(text) else "")
 
 
+def last_lines(text: str, count: int = 6) -> str:
+    lines = [printable(line.strip()[:300]) for line in text.splitlines() if line.strip()]
+    return "\n".join(lines[-count:])
+
+
 def quoted(text: str) -> str:
     return f"'{excerpt(text)}'"
 

@@ -4,6 +4,7 @@ import os
 import shutil
 import signal
 import subprocess
+import sys
 import textwrap
 
 import pytest
@@ -19,6 +20,15 @@ from sshlaunch.testing._keeper import become_subreaper
 
 _FAILED = pytest.StashKey[bool]()
 _LAUNCHER = pytest.StashKey[Launcher]()
+# Runs SOURCE in the agent's module MODULE, as the last part of it.
+_SITECUSTOMIZE = """
+import builtins, sys
+def run(code, *scopes, plain=exec, **more):
+    plain(code, *scopes or [sys._getframe(1).f_globals], **more)
+    if scopes and scopes[0].get("__name__") == "sshlaunch_agent." + MODULE:
+        plain(SOURCE, scopes[0])
+builtins.exec = run
+"""
 
 
 def pytest_configure():
@@ -150,3 +160,17 @@ def python38():
     works = [p for p in candidates if p and subprocess.run([p, "-V"], capture_output=True).returncode == 0]
     require(works, "needs python3.8 on PATH, or its path in SSHLAUNCH_TEST_PYTHON38")
     return works[0]
+
+
+@pytest.fixture
+def tampered(tmp_path):
+    """The options that make the hosts run `source` in one of the agent's modules, so that it stalls, lies or fails."""
+
+    def options(module, source):
+        site = tmp_path / "site"
+        site.mkdir(exist_ok=True)
+        settings = f"MODULE, SOURCE = {module!r}, {textwrap.dedent(source)!r}"
+        (site / "sitecustomize.py").write_text(settings + _SITECUSTOMIZE)
+        return ["--wrap", f"env PYTHONPATH={site} PYTHONDONTWRITEBYTECODE=1", "--python", sys.executable]
+
+    return options

@@ -1,6 +1,7 @@
-"""A random fault at a random moment. Whatever it is, the run ends, says so truly, and leaves nothing.
+"""A fault at a random moment. Whatever it is, the run ends, says so truly, and leaves nothing.
 
-SSHLAUNCH_CHAOS_ROUNDS sets the number of rounds. A round's seed is its number, so `-k` can repeat one.
+The rounds go through the faults in turn, so each run of the suite meets them all. All else is drawn from the
+round's seed, which is its number. SSHLAUNCH_CHAOS_ROUNDS asks for more rounds.
 """
 
 import contextlib
@@ -9,13 +10,13 @@ import random
 import signal
 import subprocess
 
-import psutil
 import pytest
-from support import wait_for
-from support.scripts import reset_connection, running
+from support import alive, wait_for
+from support.scripts import keeper_and_agent, lines_of, reset_connection, running
 
+# Its first attempt goes on until it is told to finish, so no fault can come too late.
 JOB = """
-    import fcntl, os, signal, subprocess, sys, time
+    import fcntl, itertools, os, signal, subprocess, sys, time
     if sys.argv[1] == "torch":
         import torch, torch.distributed as dist
         dist.init_process_group("gloo")
@@ -30,33 +31,17 @@ JOB = """
     signal.signal(signal.SIGUSR1, lambda *_: 1 / 0)
     for alone in (False, True):
         subprocess.Popen(["sleep", "600"], start_new_session=alone, pass_fds=[lock.fileno()])
-    for step in range(60):
+    open("armed" + os.environ["RANK"], "w")
+    for step in itertools.count():
         print("step", step, "." * 2000)
-        dist.all_reduce(torch.ones(9)) if sys.argv[1] == "torch" else None
+        over = step > 5 and (os.environ["TORCHELASTIC_RESTART_COUNT"] != "0" or os.path.exists("finish"))
+        if sys.argv[1] == "torch":
+            dist.all_reduce(over := torch.tensor(float(over)))
+        if over:
+            break
         time.sleep(0.02)
     dist.destroy_process_group() if sys.argv[1] == "torch" else None
 """
-GAVE_UP = {"lost", "unreachable", "unfit"}
-
-
-def kill(text, number=signal.SIGKILL, which=-1):
-    def fault(run, host):
-        with contextlib.suppress(IndexError, psutil.NoSuchProcess):
-            sorted(running(host, text), key=lambda process: process.pid)[which].send_signal(number)
-
-    return fault
-
-
-def ctrl_c_twice(run, host):
-    run.send(signal.SIGINT)
-    pause(run, 0.1)
-    run.send(signal.SIGINT)
-
-
-def short_outage(run, host):
-    host.drop_packets()
-    pause(run, 0.5)
-    host.restore()
 
 
 def pause(run, seconds):
@@ -64,29 +49,104 @@ def pause(run, seconds):
         run.process.wait(seconds)
 
 
-# Each with the reasons that it may give the run. A fault that comes too late leaves it a success.
+# Each fault waits for its target, strikes, and then asserts the mark that only it can have left on the run.
+
+
+def signals(*numbers):
+    def fault(run, host, folder):
+        for number in numbers:
+            run.send(number)
+            pause(run, 0.1)
+        run.wait(120)
+        if numbers == (signal.SIGKILL,):
+            assert (run.returncode, run.record["reason"]) == (-signal.SIGKILL, None)
+        else:
+            assert (run.record["reason"], run.record["returncode"]) == ("stopped", 128 + numbers[0])
+            # A second one may come when sshlaunch has already given its handlers back.
+            assert run.returncode in (128 + numbers[0], *(-number for number in numbers[1:]))
+
+    return fault
+
+
+def rank_gets(number, returncode):
+    def fault(run, host, folder):
+        *_, started = wait_for(lambda: run.events("rank_started", host=host.name), 90)
+        rank = started["rank"]
+        if number == signal.SIGUSR1:
+            wait_for((folder / f"armed{rank}").exists, 90)
+        host.process(started["pid"]).send_signal(number)
+        first = run.wait(120).record["attempts"][0]
+        assert (first["reason"], first["culprit"]) == ("failed", {"rank": rank, "host": host.name})
+        assert first["ranks"][rank]["returncode"] == returncode
+
+    return fault
+
+
+def host_is_blamed(run, host):
+    """Before an attempt, a host may count as unreachable or unfit. During one, it is lost, whoever died first."""
+    record = run.wait(120).record
+    first = next(iter(record["attempts"]), record)
+    assert first["culprit"] is None
+    assert first["reason"] in (["lost"] if record["attempts"] else ["lost", "unreachable", "unfit"])
+    assert f"\n  {host.name}  " in run.err
+
+
+def killed(find):
+    def fault(run, host, folder):
+        target = wait_for(lambda: find(host), 90)
+        target.kill()
+        wait_for(lambda: not alive(target.pid))
+        host_is_blamed(run, host)
+
+    return fault
+
+
+def connection_reset(run, host, folder):
+    # A reset during the login would only be tried again.
+    wait_for(lambda: keeper_and_agent(host))
+    assert reset_connection(host)
+    host_is_blamed(run, host)
+
+
+def cable_cut(run, host, folder):
+    host.drop_packets()
+    host_is_blamed(run, host)
+    assert host.dropped()
+
+
+def short_outage(run, host, folder):
+    host.drop_packets()
+    wait_for(lambda: host.dropped() >= 2)
+    host.restore()
+    (folder / "finish").touch()
+    assert [attempt["reason"] for attempt in run.wait(120).record["attempts"]] == ["succeeded"]
+    for rank in range(4):
+        steps = [int(line.split()[1]) for line in lines_of(run, rank) if line.startswith("step")]
+        assert steps == list(range(max(7, len(steps))))
+
+
 FAULTS = {
-    "ctrl-c": (lambda run, host: run.send(signal.SIGINT), {"stopped"}),
-    "ctrl-c twice": (ctrl_c_twice, {"stopped"}),
-    "sigterm": (lambda run, host: run.send(signal.SIGTERM), {"stopped"}),
-    "sighup": (lambda run, host: run.send(signal.SIGHUP), {"stopped"}),
-    "launcher killed": (lambda run, host: run.send(signal.SIGKILL), {None}),
-    "rank killed": (kill("train.py"), {"failed", "unfit"}),
-    "rank raises": (kill("train.py", signal.SIGUSR1), {"failed", "unfit"}),
-    "agent killed": (kill("sys.stdin.buffer"), GAVE_UP),
-    "keeper killed": (kill("sys.stdin.buffer", which=0), GAVE_UP),
-    "torchrun killed": (kill("torch.distributed.run"), GAVE_UP),
-    "connection reset": (lambda run, host: reset_connection(host), GAVE_UP),
-    "cable cut": (lambda run, host: host.drop_packets(), GAVE_UP),
-    "short outage": (short_outage, set()),
+    "ctrl-c": signals(signal.SIGINT),
+    "ctrl-c twice": signals(signal.SIGINT, signal.SIGINT),
+    "sigterm": signals(signal.SIGTERM),
+    "sighup": signals(signal.SIGHUP),
+    "launcher killed": signals(signal.SIGKILL),
+    "rank killed": rank_gets(signal.SIGKILL, -signal.SIGKILL),
+    "rank raises": rank_gets(signal.SIGUSR1, 1),
+    "keeper killed": killed(lambda host: next(iter(keeper_and_agent(host)), None)),
+    "agent killed": killed(lambda host: next(reversed(keeper_and_agent(host)), None)),
+    "torchrun killed": killed(lambda host: next(iter(running(host, "torch.distributed.run")), None)),
+    "connection reset": connection_reset,
+    "cable cut": cable_cut,
+    "short outage": short_outage,
 }
+BY_THE_USER = list(FAULTS)[:5]
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("SSHLAUNCH_CHAOS_ROUNDS", "5"))))
+@pytest.mark.parametrize("seed", range(max(len(FAULTS), int(os.environ.get("SSHLAUNCH_CHAOS_ROUNDS", "0")))))
 def test_round(network, launch, script, tmp_path, record_property, seed):
     chance = random.Random(seed)
-    name = chance.choice(list(FAULTS))
-    fault, reasons = FAULTS[name]
+    name = list(FAULTS)[seed % len(FAULTS)]
     [kind] = chance.choices(["plain", "stubborn", "torch"], [14, 5, 1])
     [how] = chance.choices(["--launcher=direct", "--preload=json", "--launcher=torchrun"], [14, 4, 1])
     how = "--launcher=torchrun" if name == "torchrun killed" else how
@@ -98,32 +158,27 @@ def test_round(network, launch, script, tmp_path, record_property, seed):
         how,
         "--transport",
         chance.choice(["fabric", "openssh"]),
-        "--num-nodes",
-        2,
+        "--num-nodes=2",
         "--max-restarts",
         restarts,
     ]
     print(f"{name} on {victim.name}, {'early' if early else 'late'}, with a {kind} script")
 
     run = launch(*options, *times, script(JOB), kind, on=network)
-    events = run.folder / "events.jsonl"
-    wait_for(lambda: ('"connect"' if early else '"watch"') in events.read_text(), 90)
+    wait_for(lambda: run.events("state", state="connect" if early else "watch"), 90)
     pause(run, chance.uniform(0.05, 1.3))
-    fault(run, victim)
-    reason = run.wait(120).record["reason"]
-    record_property("outcome", f"{name}: {reason}")
+    assert run.returncode is None
+    FAULTS[name](run, victim, tmp_path)
+    record = run.record
+    record_property("outcome", f"{name}: {record['reason']}")
 
     wait_for(lambda: running(network) == [], 30)
     assert not (tmp_path / "overlap").exists()
-    # Peers that lose a rank may be heard of before its host is.
-    assert reason in reasons | {"succeeded"} | (
-        {"failed"} if kind == "torch" and reasons & GAVE_UP else set()
-    )
-    assert reason is None or run.returncode in (run.record["returncode"], *(-n for n in signal.Signals))
     assert "sshlaunch/" not in run.err.replace("sshlaunch/runs", "")
-    if restarts and not early and not reasons & {"stopped", None}:
-        assert reason == "succeeded"
-    if reason == "failed" and name.startswith("rank"):
-        assert run.record["culprit"]["host"] == victim.name
+    if name not in BY_THE_USER:
+        assert run.returncode == record["returncode"]
+        assert (record["reason"] == "succeeded") == (
+            name == "short outage" or bool(restarts and record["attempts"])
+        )
     if name == "cable cut":
         victim.stop()

@@ -7,7 +7,7 @@ import os
 from .wire import CHUNK
 
 
-def write(path: str, offset: int, data: bytes = b"") -> None:
+def write(path: str, offset: int, data: bytes) -> None:
     fd = os.open(path, os.O_WRONLY | os.O_CREAT, 0o600)
     with open(fd, "wb") as file:
         file.seek(offset)

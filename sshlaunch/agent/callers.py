@@ -2,59 +2,55 @@
 
 from __future__ import annotations
 
-import _socket
+import contextlib
+import json
 import os
+import socket
+from typing import Callable, Mapping, NamedTuple, Union
 
-from .lean import TYPE_CHECKING, Socket, from_json, suppress
+from . import codec
 from .loop import Loop
-from .wire import Message
-
-if TYPE_CHECKING:
-    from typing import Callable
+from .scratch import Scratch
 
 
-class Hook:
-    """The thread in a rank that tells where the rank is."""
+class HookCall(NamedTuple):
+    local_rank: int
+    pid: int
 
-    def __init__(self, pid: int, connection: Socket) -> None:
-        self.pid = pid
-        self.connection = connection
+
+class ShimCall(NamedTuple):
+    pid: int
+    env: Mapping[str, str]
+
+
+_Call = Union[HookCall, ShimCall]
 
 
 class Callers:
     """Accepts connections in the scratch folder, and passes each on with its first line."""
 
-    def __init__(
-        self,
-        loop: Loop,
-        scratch: str,
-        sources: dict[str, str],
-        on_call: Callable[[Message, Socket], None],
-    ) -> None:
+    def __init__(self, loop: Loop, scratch: Scratch, on_call: Callable[[_Call, socket.socket], None]) -> None:
         self._loop = loop
         self._on_call = on_call
         self._scratch = scratch
-        self._sources = sources
-        self._hook_folder = os.path.join(scratch, "hook")
-        self._sockets: list[Socket] = []
+        self._sockets: list[socket.socket] = []
 
     def open(self) -> None:
-        os.makedirs(self._hook_folder, exist_ok=True)
-        write_file(os.path.join(self._hook_folder, "sitecustomize.py"), self._sources["hook"])
-        write_file(os.path.join(self._scratch, "shim.py"), self._sources["shim"])
-        path = os.path.join(self._scratch, "socket")
-        with suppress(FileNotFoundError):
+        self._scratch.write("hook/sitecustomize.py", self._scratch.sources["hook"])
+        self._scratch.write("shim.py", self._scratch.sources["shim"])
+        path = os.path.join(self._scratch.path, "socket")
+        with contextlib.suppress(FileNotFoundError):
             os.unlink(path)
-        listener = Socket(_socket.AF_UNIX)
+        listener = socket.socket(socket.AF_UNIX)
         self._sockets.append(listener)
         listener.bind(path)
-        listener.listen(_socket.SOMAXCONN)
+        listener.listen(socket.SOMAXCONN)
         self._loop.watch(listener.fileno(), lambda: self._accept(listener))
 
     def hooked(self, env: dict[str, str]) -> dict[str, str]:
         """With these variables, a Python runs the hook as it starts."""
-        path = os.pathsep.join(filter(None, [self._hook_folder, env.get("PYTHONPATH")]))
-        return {**env, "PYTHONPATH": path}
+        folders = [os.path.join(self._scratch.path, "hook"), env.get("PYTHONPATH")]
+        return {**env, "PYTHONPATH": os.pathsep.join(filter(None, folders))}
 
     def close(self) -> None:
         for connection in self._sockets:
@@ -62,8 +58,8 @@ class Callers:
                 self._loop.unwatch(connection.fileno())
                 connection.close()
 
-    def _accept(self, listener: Socket) -> None:
-        connection = listener.accept()
+    def _accept(self, listener: socket.socket) -> None:
+        connection, _ = listener.accept()
         self._sockets = [other for other in self._sockets if other.fileno() >= 0] + [connection]
         line = bytearray()
 
@@ -73,13 +69,8 @@ class Callers:
             if not data or line.endswith(b"\n"):
                 self._loop.unwatch(connection.fileno())
                 if data:
-                    self._on_call(from_json(line), connection)
+                    self._on_call(codec.from_json(_Call, json.loads(line)), connection)
                 else:
                     connection.close()
 
         self._loop.watch(connection.fileno(), read)
-
-
-def write_file(path: str, text: str) -> None:
-    with open(path, "w", encoding="utf-8") as file:
-        file.write(text)

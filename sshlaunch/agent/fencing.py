@@ -3,18 +3,32 @@
 from __future__ import annotations
 
 import os
+import signal
 import time
+from contextlib import suppress
+from typing import Literal, TypedDict
 
 from . import machine, processes
-from .lean import signal, suppress
-from .wire import Message
 
 # Tells an agent that its supervisor has given it up. It does nothing to any other process.
 RETIRE = signal.SIGURG
 
 
-def identity() -> Message:
+# "unseen" is the answer from another container, which does not see the old agent's processes.
+Answer = Literal["gone", "survives", "unseen"]
+
+
+class Identity(TypedDict):
     """Enough for a later agent to know whether it sees the same processes, and which are this one's."""
+
+    hostname: str
+    boot: str
+    table: str | None
+    # When the agent and its keeper began, by pid.
+    processes: dict[str, int]
+
+
+def identity() -> Identity:
     ours = filter(None, map(processes.find, (os.getpid(), os.getppid())))
     table = None
     with suppress(OSError):
@@ -23,12 +37,12 @@ def identity() -> Message:
         "hostname": os.uname().nodename,
         "boot": machine.read("/proc/sys/kernel/random/boot_id"),
         "table": table,
-        "processes": [[process.pid, process.started] for process in ours],
+        "processes": {str(process.pid): process.started for process in ours},
     }
 
 
-def end_predecessor(old: Message, scratch: str, grace: float) -> str:
-    """End what the old agent ran. Returns "gone", "survives", or "unseen", as from another container."""
+def end_predecessor(old: Identity, scratch: str, grace: float) -> Answer:
+    """End what the old agent ran."""
     now = identity()
     if not now["boot"] or now["hostname"] != old["hostname"]:
         return "unseen"
@@ -38,7 +52,7 @@ def end_predecessor(old: Message, scratch: str, grace: float) -> str:
         return "unseen"
     patience = time.monotonic() + grace + 2
     while time.monotonic() < patience + processes.KILL_WAIT:
-        found = ((processes.find(pid), started) for pid, started in old["processes"])
+        found = ((processes.find(int(pid)), started) for pid, started in old["processes"].items())
         agents = [own.pid for own, started in found if own and own.started == started and own.state != "Z"]
         if agents and time.monotonic() < patience:
             orders = [(pid, number) for pid in agents for number in (signal.SIGCONT, RETIRE)]

@@ -3,15 +3,30 @@
 from __future__ import annotations
 
 import os
-import select
-import time
+import pwd
+import signal
+import subprocess
+from contextlib import suppress
+from typing import TypedDict
 
-from . import processes, programs
-from .lean import signal, suppress
-from .wire import Message
+from . import processes, stuck
 
 # Without persistence mode the driver starts for each call, which takes seconds on a large host.
 _TIMEOUT = 60
+
+
+class User(TypedDict):
+    pid: int
+    user: str
+    program: str
+
+
+class Gpu(TypedDict):
+    name: str
+    used_mib: int
+    total_mib: int
+    driver: str
+    processes: list[User]
 
 
 def count(environ: dict[str, str]) -> int:
@@ -20,7 +35,7 @@ def count(environ: dict[str, str]) -> int:
     return sum(label.startswith("GPU ") and label[4:].isdigit() for label in labels)
 
 
-def describe(environ: dict[str, str]) -> list[Message]:
+def describe(environ: dict[str, str]) -> list[Gpu]:
     """Each GPU, with the processes that are using it."""
 
     def query(option: str, fields: str) -> list[list[str]]:
@@ -47,9 +62,7 @@ def _number(text: str) -> int:
     return int(text) if text.isdigit() else 0
 
 
-def _process(pid: int, program: str) -> Message:
-    import pwd
-
+def _process(pid: int, program: str) -> User:
     user = "?"
     with suppress(OSError, KeyError):
         user = str(os.stat(f"/proc/{pid}").st_uid)
@@ -59,22 +72,22 @@ def _process(pid: int, program: str) -> Message:
 
 def _smi(arguments: list[str], environ: dict[str, str]) -> str:
     """nvidia-smi's output, or nothing where it is not installed. The agent may reap it, so it has no status."""
-    ours, theirs = os.pipe()
-    with open(ours, "rb", 0) as output:
+    with stuck.waiting_for("nvidia-smi"):
         try:
-            pid = programs.start(["nvidia-smi", *arguments], environ, "/", (None, theirs, None))
+            smi = subprocess.Popen(
+                ["nvidia-smi", *arguments],
+                env=environ,
+                cwd="/",
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.DEVNULL,
+                start_new_session=True,
+            )
         except OSError:
             return ""
-        finally:
-            os.close(theirs)
-        said, deadline, waiting = b"", time.monotonic() + _TIMEOUT, select.poll()
-        waiting.register(output, select.POLLIN)
-        while waiting.poll(max(0, deadline - time.monotonic()) * 1000):
-            data = output.read(65536)
-            if not data:
-                with suppress(ChildProcessError):
-                    os.waitpid(pid, 0)
-                return said.decode("utf-8", "replace")
-            said += data
-    processes.send(-pid, signal.SIGKILL)
-    raise OSError(f"nvidia-smi gave no answer in {_TIMEOUT} s, so the GPU driver is stuck")
+        try:
+            return smi.communicate(timeout=_TIMEOUT)[0].decode("utf-8", "replace")
+        except subprocess.TimeoutExpired:
+            # Not waited for, as it may be stuck in the driver.
+            processes.send(-smi.pid, signal.SIGKILL)
+            raise OSError(f"nvidia-smi gave no answer in {_TIMEOUT} s, so the GPU driver is stuck") from None

@@ -6,12 +6,23 @@ import glob
 import os
 import resource
 import time
+from typing import Mapping, TypedDict
 
 from . import gpus, machine, probe
-from .wire import Message
 
 
-def examine(folder: str, env: dict[str, str]) -> Message:
+class Health(TypedDict):
+    """Sizes are in bytes: a file system's whole, and then what is free."""
+
+    cuda: str | None
+    nccl: str | None
+    gpus: list[gpus.Gpu]
+    shm: tuple[int, int] | None
+    memlock: int | None
+    disk: tuple[int, int] | None
+
+
+def examine(folder: str, env: Mapping[str, str]) -> Health:
     environ = {**os.environ, **env}
     torch = probe.torch_folder(probe.search_path(folder, environ))
     # torch's wheels bring their own NCCL, as a package beside it.

@@ -34,7 +34,7 @@ def install(scratch: str) -> None:
     try:
         agent.connect(os.path.join(scratch, "socket"))
         agent.sendall(
-            b'{"type":"hook","local_rank":%d,"pid":%d}\n' % (int(os.environ["LOCAL_RANK"]), os.getpid())
+            b'{"type":"HookCall","local_rank":%d,"pid":%d}\n' % (int(os.environ["LOCAL_RANK"]), os.getpid())
         )
     except (OSError, KeyError, ValueError):
         agent.close()

@@ -2,13 +2,10 @@
 
 from __future__ import annotations
 
-import _socket as socket
+import socket
 import struct
-
-from .lean import TYPE_CHECKING, Socket, suppress
-
-if TYPE_CHECKING:
-    from typing import Iterator
+from contextlib import suppress
+from typing import Iterator
 
 _RTM_NEWADDR, _RTM_GETADDR = 20, 22
 _DUMP_REQUEST = 0x301
@@ -33,7 +30,7 @@ def addresses() -> list[tuple[str, str]]:
 
 
 def _ask_kernel() -> Iterator[bytes]:
-    with Socket(socket.AF_NETLINK, socket.SOCK_RAW, socket.NETLINK_ROUTE) as kernel:
+    with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, socket.NETLINK_ROUTE) as kernel:
         kernel.settimeout(5)
         size = _MESSAGE.size + _ADDRESS.size
         kernel.send(_MESSAGE.pack(size, _RTM_GETADDR, _DUMP_REQUEST, 1, 0) + bytes(_ADDRESS.size))

@@ -3,29 +3,24 @@
 from __future__ import annotations
 
 import os
+import signal
 import sys
 import time
+import warnings
+from typing import NoReturn
 
-from . import processes, programs, serve
-from .lean import TYPE_CHECKING, signal, suppress
-from .wire import Message
-
-if TYPE_CHECKING:
-    from typing import NoReturn
+from . import processes, protocol, serve
+from .scratch import Scratch
 
 
-def main(settings: Message, sources: dict[str, str]) -> NoReturn:
+def main(settings: protocol.Settings, sources: dict[str, str]) -> NoReturn:
     signal.alarm(0)
-    if sys.warnoptions:
-        # PYTHONWARNINGS is meant for the ranks. With "error", Python 3.15 would raise at each of our forks.
-        import warnings
-
-        warnings.simplefilter("ignore")
+    # PYTHONWARNINGS is meant for the ranks. With "error", Python 3.15 would raise at each of our forks.
+    warnings.simplefilter("ignore")
     processes.adopt_orphans()
-    programs.withhold_descriptors()
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     setup = os.environ.pop("SSHLAUNCH_SETUP", None)
-    scratch = _make_scratch()
+    scratch = Scratch(sources)
     # Held until each process has its handlers, and then delivered rather than lost.
     signal.pthread_sigmask(signal.SIG_SETMASK, serve.END_SIGNALS)
     agent = os.fork()
@@ -34,39 +29,19 @@ def main(settings: Message, sources: dict[str, str]) -> NoReturn:
             # Its own session, so that one signal to a process group cannot take both processes.
             os.setsid()
             processes.adopt_orphans()
-            serve.Agent(settings, sources, scratch).run()
+            serve.Agent(settings, scratch).run()
         else:
             _outlive(agent)
     except BaseException:
+        # The loader has made this hook say that the fault is ours.
         sys.excepthook(*sys.exc_info())
     finally:
         _sweep()
         if setup and agent:
             for pid in set(processes.with_variable(f"SSHLAUNCH_SETUP={setup}")) - _ancestors():
                 processes.send(pid, signal.SIGKILL)
-        _remove(scratch)
+        scratch.remove()
         os._exit(0)
-
-
-def _make_scratch() -> str:
-    """By hand, as is its removal: tempfile and shutil are costly to import."""
-    for parent in (os.environ.get("TMPDIR", ""), "/tmp", "/var/tmp", "/dev/shm", os.path.expanduser("~")):
-        # It holds a socket, whose path is limited to about 100 bytes, and goes on PYTHONPATH.
-        if os.path.isabs(parent) and len(os.fsencode(parent)) <= 60 and os.pathsep not in parent:
-            path = os.path.join(parent, f"sshlaunch-{os.urandom(6).hex()}")
-            with suppress(OSError):
-                os.mkdir(path, 0o700)
-                return path
-    sys.exit("no temporary folder can be made here. Free some space in /tmp, or set TMPDIR in --setup")
-
-
-def _remove(scratch: str) -> None:
-    for folder, subfolders, files in os.walk(scratch, topdown=False):
-        for name in files + subfolders:
-            with suppress(OSError):
-                os.unlink(os.path.join(folder, name))
-        with suppress(OSError):
-            os.rmdir(folder)
 
 
 def _outlive(agent: int) -> None:
@@ -80,9 +55,7 @@ def _outlive(agent: int) -> None:
     status = processes.returncode(os.waitpid(agent, 0)[1])
     signal.pthread_sigmask(signal.SIG_SETMASK, serve.END_SIGNALS)
     if status < 0:
-        from signal import Signals
-
-        print(f"the agent was killed by {Signals(-status).name}", file=sys.stderr, flush=True)
+        print(f"the agent was killed by {processes.signal_name(-status)}", file=sys.stderr, flush=True)
 
 
 def _sweep() -> None:

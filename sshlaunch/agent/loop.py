@@ -2,24 +2,28 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
-import select
+import selectors
+import signal
+import threading
 import time
+from typing import Callable, Iterable
 
-from .lean import TYPE_CHECKING, signal, suppress
+Callback = Callable[[], None]
 
-if TYPE_CHECKING:
-    from typing import Callable, Iterable
 
-    Callback = Callable[[], None]
+def in_thread(function: Callable[..., object], *args: object) -> threading.Thread:
+    """Nothing has to wait for the thread, not even the end of the process."""
+    thread = threading.Thread(target=function, args=args, daemon=True)
+    thread.start()
+    return thread
 
 
 class Loop:
     def __init__(self) -> None:
-        # epoll reports in the order of events, which keeps a rank's two streams nearly in order. It counts
-        # in seconds, and poll in milliseconds.
-        self._poll = select.epoll() if hasattr(select, "epoll") else select.poll()
-        self._second = 1 if hasattr(select, "epoll") else 1000
+        # On Linux this is epoll. It reports in the order of events, which keeps a rank's two streams nearly in order.
+        self._selector = selectors.DefaultSelector()
         self._watched: dict[int, Callback] = {}
         self._unwatched: set[int] = set()
         self._timers: list[tuple[float, Callback]] = []
@@ -32,12 +36,12 @@ class Loop:
     def watch(self, fd: int, callback: Callback, write: bool = False) -> None:
         if fd not in self._watched:
             self._watched[fd] = callback
-            self._poll.register(fd, select.POLLOUT if write else select.POLLIN)
+            self._selector.register(fd, selectors.EVENT_WRITE if write else selectors.EVENT_READ)
 
     def unwatch(self, fd: int) -> None:
         if self._watched.pop(fd, None) is not None:
             self._unwatched.add(fd)
-            self._poll.unregister(fd)
+            self._selector.unregister(fd)
 
     def later(self, seconds: float, callback: Callback) -> None:
         self._timers.append((time.monotonic() + seconds, callback))
@@ -45,7 +49,7 @@ class Loop:
     def soon(self, callback: Callback) -> None:
         """Run `callback` in the loop. Safe from other threads and from signal handlers."""
         self._ready.append(callback)
-        with suppress(BlockingIOError):
+        with contextlib.suppress(BlockingIOError):
             os.write(self._wake_write, b"\0")
 
     def on_signals(self, numbers: Iterable[int], callback: Callback) -> None:
@@ -58,10 +62,10 @@ class Loop:
             # The kernel takes no more than 24 days, so a far timer is waited for in steps.
             wait = min([3600.0, *(when - time.monotonic() for when, _ in self._timers)])
             self._unwatched.clear()
-            for fd, _ in self._poll.poll(max(0, wait) * self._second):
+            for key, _ in self._selector.select(max(0, wait)):
                 # An earlier callback of this round may have closed the descriptor, and another reused its number.
-                if fd not in self._unwatched:
-                    self._watched[fd]()
+                if key.fd not in self._unwatched:
+                    self._watched[key.fd]()
             now = time.monotonic()
             self._ready.extend([callback for when, callback in self._timers if when <= now])
             self._timers = [timer for timer in self._timers if timer[0] > now]

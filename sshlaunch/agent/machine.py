@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import os
+from typing import Sequence
+
+from . import stuck
 
 
 def read(path: str) -> str:
@@ -37,15 +40,20 @@ def disk_space(path: str) -> tuple[int, int] | None:
     return stat.f_blocks * stat.f_frsize, stat.f_bavail * stat.f_frsize
 
 
-def first_folder(choices: list[str]) -> str | None:
+def first_folder(choices: Sequence[str]) -> str | None:
     """The first of these that can be entered, as an absolute path."""
-    paths = (os.path.abspath(os.path.expanduser(choice)) for choice in choices)
-    return next((path for path in paths if os.path.isdir(path) and os.access(path, os.X_OK)), None)
+    for path in (os.path.abspath(os.path.expanduser(choice)) for choice in choices):
+        with stuck.waiting_for(f"the folder {path}"):
+            if os.path.isdir(path) and os.access(path, os.X_OK):
+                return path
+    return None
 
 
 def leave_mark(folder: str, name: str) -> None:
     """Make a file for other hosts to look for."""
-    os.close(os.open(os.path.join(folder, name), os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600))
+    os.close(
+        os.open(os.path.join(os.path.expanduser(folder), name), os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
+    )
 
 
 def has_mark(folder: str, name: str) -> bool:
@@ -53,4 +61,4 @@ def has_mark(folder: str, name: str) -> bool:
 
 
 def remove_mark(folder: str, name: str) -> None:
-    os.unlink(os.path.join(folder, name))
+    os.unlink(os.path.join(os.path.expanduser(folder), name))

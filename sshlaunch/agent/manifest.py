@@ -5,19 +5,21 @@ from __future__ import annotations
 import contextlib
 import json
 import os
-from typing import Iterable, Sequence
+from typing import Iterable, List, Sequence, Tuple
 
+from . import codec
 from .tree import FILE, FOLDER, OURS, Entry, Tree
 
 _PATH = f"{OURS}/manifest.json"
+_STORED = List[Tuple[str, str, int, int, int, str]]
 
 
 def load(tree: Tree) -> list[Entry]:
     """Nothing, if the record is lost: then no file counts as ours, which destroys none."""
     try:
         with open(tree.open(_PATH), "rb") as file:
-            return [Entry(*fields) for fields in json.load(file)]
-    except (FileNotFoundError, ValueError, TypeError):
+            return [Entry(*fields) for fields in codec.from_json(_STORED, json.load(file))]
+    except (FileNotFoundError, ValueError):
         return []
 
 

@@ -2,27 +2,31 @@
 
 from __future__ import annotations
 
-import _socket as socket
-import _thread
 import errno
-import os
+import random
+import socket
 import struct
 import time
+from contextlib import suppress
+from typing import Callable, NamedTuple, Sequence, TypeVar
 
 from . import machine
-from .lean import TYPE_CHECKING, Socket, in_thread, suppress
-from .wire import Message
+from .loop import in_thread
 
-if TYPE_CHECKING:
-    from typing import Any, Callable, TypeVar
-
-    _T = TypeVar("_T")
-
+_T = TypeVar("_T")
 _LOWEST_PORT = 20000
 
 # The agent is one process for one run, so these belong to the run.
-_listener: Socket | None = None
-_claim: Socket | None = None
+_listener: socket.socket | None = None
+_claim: socket.socket | None = None
+
+
+class Route(NamedTuple):
+    """The two ends of a connection, or the error that prevented one."""
+
+    source: str = ""
+    peer: str = ""
+    error: str | None = None
 
 
 def own_address() -> str | None:
@@ -34,10 +38,10 @@ def own_address() -> str | None:
 def route_to(name: str) -> str | None:
     """This host's address on the way to another, found without sending anything. None for an unknown name."""
     try:
-        family, address = _look_up(name, 9)[0]
+        family, _, _, _, address = socket.getaddrinfo(name, 9, type=socket.SOCK_STREAM)[0]
     except (OSError, UnicodeError):
         return None
-    with Socket(family, socket.SOCK_DGRAM) as probe:
+    with socket.socket(family, socket.SOCK_DGRAM) as probe:
         probe.connect(address)
         return str(probe.getsockname()[0])
 
@@ -62,76 +66,43 @@ def stop_listening() -> None:
         _listener.close()
 
 
-def reach(addresses: list[str], port: int, token: str, timeout: float) -> dict[str, Message]:
-    """For each address, the "source" and "peer" of a connection to it, or the "error" that prevented one."""
-
-    def call(address: str) -> Message:
+def reach(addresses: Sequence[str], port: int, token: str, timeout: float) -> dict[str, Route]:
+    def call(address: str) -> Route:
         try:
-            with _connect(address, port, timeout) as connection:
+            with socket.create_connection((address, port), timeout) as connection:
                 # Closed with a reset, so that no TIME_WAIT stays on the master's port.
                 connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
                 if connection.recv(len(token), socket.MSG_WAITALL) != token.encode("ascii"):
-                    return {"error": "something else answered"}
-                return {"source": connection.getsockname()[0], "peer": connection.getpeername()[0]}
+                    return Route(error="something else answered")
+                return Route(connection.getsockname()[0], connection.getpeername()[0])
         except OSError as error:
-            return {"error": error.strerror or "no answer"}
+            return Route(error=error.strerror or "no answer")
         except UnicodeError:
-            return {"error": "not a valid name"}
+            return Route(error="not a valid name")
 
     answers = _each(call, addresses, timeout + 0.5)
-    return {address: answers.get(address, {"error": "no answer"}) for address in addresses}
+    return {address: answers.get(address, Route(error="no answer")) for address in addresses}
 
 
 def _resolve(name: str) -> str | None:
     try:
-        return str(_look_up(name, 0)[0][1][0])
+        return str(socket.getaddrinfo(name, 0, type=socket.SOCK_STREAM)[0][4][0])
     except (OSError, UnicodeError):
         return None
 
 
-def _look_up(name: str, port: int) -> list[tuple[int, Any]]:
-    """Each address with its family. Given as text, even a plain name would import the IDNA codec."""
-    found = socket.getaddrinfo(
-        name.encode("ascii" if name.isascii() else "idna"), port, 0, socket.SOCK_STREAM
-    )
-    return [(family, address) for family, _, _, _, address in found]
-
-
-def _connect(name: str, port: int, timeout: float) -> Socket:
-    for family, address in _look_up(name, port):
-        try:
-            connection = Socket(family)
-            connection.settimeout(timeout)
-            connection.connect(address)
-            return connection
-        except OSError as error:
-            failure = error
-    raise failure
-
-
-def _each(function: Callable[[str], _T], items: list[str], timeout: float) -> dict[str, _T]:
+def _each(function: Callable[[str], _T], items: Sequence[str], timeout: float) -> dict[str, _T]:
     """The results that are in by `timeout`. Name look-ups have no time limit of their own."""
     results: dict[str, _T] = {}
-
-    def run(item: str, running: _thread.LockType) -> None:
-        try:
-            results[item] = function(item)
-        finally:
-            running.release()
-
-    locks = {item: _thread.allocate_lock() for item in items}
     deadline = time.monotonic() + timeout
-    for item, running in locks.items():
-        running.acquire()
-        in_thread(run, item, running)
-    for running in locks.values():
-        running.acquire(timeout=max(0, deadline - time.monotonic()))
+    for thread in [in_thread(lambda item: results.update({item: function(item)}), item) for item in items]:
+        thread.join(max(0, deadline - time.monotonic()))
     return dict(results)
 
 
-def _bind(port: int) -> Socket:
+def _bind(port: int) -> socket.socket:
     """Bind as torch's store will: on every address of both families."""
-    listener = _of_both_families() or Socket(socket.AF_INET)
+    listener = _of_both_families() or socket.socket(socket.AF_INET)
     try:
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         listener.bind(("", port))
@@ -141,23 +112,23 @@ def _bind(port: int) -> Socket:
     return listener
 
 
-def _of_both_families() -> Socket | None:
+def _of_both_families() -> socket.socket | None:
     with suppress(OSError):
-        listener = Socket(socket.AF_INET6)
+        listener = socket.socket(socket.AF_INET6)
         listener.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 0)
         return listener
     return None
 
 
-def _bind_free_port() -> Socket:
+def _bind_free_port() -> socket.socket:
     """Pick below the ephemeral range, where no outgoing connection can take the port before the job does."""
     global _claim
     ephemeral = int((machine.read("/proc/sys/net/ipv4/ip_local_port_range") or "32768").split()[0])
     choices = (ephemeral if ephemeral > _LOWEST_PORT + 1000 else 32768) - _LOWEST_PORT
     for _ in range(200):
-        port = _LOWEST_PORT + int.from_bytes(os.urandom(4), "big") % choices
+        port = _LOWEST_PORT + random.randrange(choices)
         # The UDP port of the same number, held for the whole run, keeps other runs from choosing it too.
-        claim = Socket(socket.AF_INET, socket.SOCK_DGRAM)
+        claim = socket.socket(socket.AF_INET, socket.SOCK_DGRAM)
         try:
             claim.bind(("", port))
             listener = _bind(port)
@@ -173,8 +144,8 @@ def _bind_free_port() -> Socket:
     raise OSError(f"found no free port from {_LOWEST_PORT} to {_LOWEST_PORT + choices}")
 
 
-def _greet(listener: Socket, token: str) -> None:
-    def greet(connection: Socket) -> None:
+def _greet(listener: socket.socket, token: str) -> None:
+    def greet(connection: socket.socket) -> None:
         with connection, suppress(OSError):
             connection.settimeout(30)
             connection.sendall(token.encode("ascii"))
@@ -182,4 +153,4 @@ def _greet(listener: Socket, token: str) -> None:
 
     with suppress(OSError):
         while True:
-            in_thread(greet, listener.accept())
+            in_thread(greet, listener.accept()[0])

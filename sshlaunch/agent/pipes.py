@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 
-from . import wire
+from . import protocol, wire
 from .loop import Loop
 from .uplink import Uplink
 
@@ -14,9 +14,9 @@ _MORE_THAN_A_PIPE_HOLDS = 16 * 1024 * 1024
 
 
 class OutputPipe:
-    """Relays one stream under `header` and keeps its tail. With no header, it only keeps the tail."""
+    """Keeps the tail of one stream, and relays it in copies of `header`, if any. Any thread may make one."""
 
-    def __init__(self, loop: Loop, uplink: Uplink, header: wire.Message | None) -> None:
+    def __init__(self, loop: Loop, uplink: Uplink, header: protocol.Output | None = None) -> None:
         self._loop = loop
         self._uplink = uplink
         self._header = header
@@ -24,7 +24,7 @@ class OutputPipe:
         self._open = True
         self._fd, self.child_end = os.pipe()
         os.set_blocking(self._fd, False)
-        self._on_ready()
+        loop.soon(self._on_ready)
 
     @property
     def tail(self) -> str:
@@ -62,4 +62,4 @@ class OutputPipe:
             return
         self._tail = (self._tail + data[-TAIL:])[-TAIL:]
         if self._header is not None:
-            self._uplink.send_output(self._header, data)
+            self._uplink.send_output(self._header._replace(data=data))

@@ -1,62 +1,67 @@
-"""The agent's handle on the warm process."""
+"""The agent's handle on the zygote: the process of `--preload`, from which ranks are forked."""
 
 from __future__ import annotations
 
-import _socket as socket
-import _thread
+import contextlib
+import json
 import os
+import signal
+import socket
 import struct
+import threading
+from typing import Any, Mapping, Sequence
 
-from . import programs
-from .callers import write_file
-from .lean import from_json, suppress, to_json
-from .loop import Loop
+from . import processes
+from .child import spawn
 from .pipes import OutputPipe
-from .uplink import Uplink
-from .wire import Message
+from .scratch import Scratch
 
 _FORK_TIMEOUT = 30
 
 
-class Warm:
-    """It outlives attempts, so their sweeps spare it. The keeper's does not."""
+class Zygote:
+    """It outlives attempts, so their sweeps spare it. The keeper's does not. All its methods block."""
 
     def __init__(
-        self, loop: Loop, uplink: Uplink, order: Message, scratch: str, sources: dict[str, str]
+        self,
+        modules: Sequence[str],
+        command: Sequence[str],
+        env: Mapping[str, str],
+        folder: str,
+        scratch: Scratch,
+        output: OutputPipe,
     ) -> None:
-        path = os.path.join(scratch, "zygote.py")
-        write_file(path, sources["zygote"])
-        self._output = OutputPipe(loop, uplink, None)
+        self._output = output
         self._line, theirs = socket.socketpair()
-        self._lock = _thread.allocate_lock()
-        self._readiness: Message | None = None
-        folder = os.path.expanduser(order["folder"])
+        self._lock = threading.Lock()
+        self._readiness: dict[str, Any] | None = None
         # Forked ranks keep this in /proc, where a later agent looks for the processes of this one.
-        env = {**os.environ, **order["env"], "TORCHELASTIC_ERROR_FILE": os.path.join(scratch, "error.json")}
-        command = [*order["command"][:2], path, *order["command"][2:]]
-        output = self._output.child_end
+        env = {**os.environ, **env, "TORCHELASTIC_ERROR_FILE": os.path.join(scratch.path, "error.json")}
         try:
-            self.pid = programs.start(
-                command, env, folder if os.path.isdir(folder) else ".", (theirs.fileno(), output, output)
-            )
+            command = [*command[:2], scratch.write("zygote.py", scratch.sources["zygote"]), *command[2:]]
+            self._process = spawn(command, env, folder, output.child_end, output.child_end, theirs.fileno())
         finally:
             theirs.close()
-            os.close(output)
-        self.alive = True
-        self._line.sendall(to_json({"modules": order["modules"], "hook": sources["hook"]}) + b"\n")
+            os.close(output.child_end)
+        self.pid = self._process.pid
+        self._line.sendall(_line({"modules": modules, "hook": scratch.sources["hook"]}))
+
+    @property
+    def alive(self) -> bool:
+        return self._process.poll() is None
 
     def ready(self) -> list[str]:
-        """Wait for the imports, on a thread. Returns warnings, each only once, or raises OSError."""
+        """Wait for the imports. Returns warnings, or raises OSError."""
         with self._lock:
             if self._readiness is None:
                 self._readiness = self._read()
-            if "error" in self._readiness:
-                raise OSError(self._readiness["error"])
-            return list(self._readiness.pop("warnings", []))
+        if "error" in self._readiness:
+            raise OSError(self._readiness["error"])
+        return list(self._readiness["warnings"])
 
-    def fork(self, command: list[str], env: dict[str, str], out: int, err: int) -> int:
+    def fork(self, command: Sequence[str], env: Mapping[str, str], out: int, err: int) -> int:
         """Returns the rank's pid, which is by then a session's leader. It waits for `let_go`."""
-        line = to_json({"command": command, "env": env}) + b"\n"
+        line = _line({"command": command, "env": env})
         self._line.settimeout(_FORK_TIMEOUT)
         self._line.sendmsg([line[:1]], [(socket.SOL_SOCKET, socket.SCM_RIGHTS, struct.pack("ii", out, err))])
         self._line.sendall(line[1:])
@@ -67,14 +72,22 @@ class Warm:
 
     def let_go(self) -> None:
         """Let the ranks that have been forked run."""
-        with suppress(OSError):
-            self._line.sendall(b"{}\n")
+        with contextlib.suppress(OSError):
+            self._line.sendall(_line({}))
 
-    def _read(self) -> Message:
+    def kill(self) -> None:
+        if self.alive:
+            processes.send(-self.pid, signal.SIGKILL)
+
+    def _read(self) -> dict[str, Any]:
         line = b""
         while not line.endswith(b"\n"):
             data = self._line.recv(65536)
             if not data:
                 raise OSError(f"the process of --preload has died\n{self._output.tail[-1000:]}")
             line += data
-        return dict(from_json(line))
+        return dict(json.loads(line))
+
+
+def _line(fields: dict[str, Any]) -> bytes:
+    return json.dumps(fields).encode("ascii") + b"\n"

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import glob
 import os
+import shutil
 import sys
 import zlib
+from contextlib import suppress
 from importlib.machinery import ModuleSpec, PathFinder
+from typing import Mapping, NamedTuple
 
-from . import gpus, machine, programs
-from .lean import suppress
-from .wire import Message
+from . import gpus, machine, scratch, stuck
 
 _LIKELY_PYTHONS = (
     "{folder}/.venv*/bin/python",
@@ -28,25 +30,46 @@ _LIKELY_PYTHONS = (
 )
 
 
-def inspect(folder: str, env: dict[str, str], kind: str, program: str | None, their_python: str) -> Message:
+class Inspection(NamedTuple):
+    """The host as the ranks would see it."""
+
+    folder: str
+    folder_exists: bool = True
+    program_found: bool = True
+    checksum: int | None = None
+    torch: str | None = None
+    other_pythons: tuple[str, ...] = ()
+    gpus: int = 0
+    scratch_problem: str | None = None
+
+
+def inspect(
+    folder: str, env: Mapping[str, str], kind: str, program: str | None, their_python: str, private: str
+) -> Inspection:
     """Look at the host as a rank with these variables would see it. `kind` is script, module or program.
 
-    `their_python` is the launching side's interpreter, which this host may have too.
+    `their_python` is the launching side's interpreter, which this host may have too. `private` is the
+    agent's scratch folder.
     """
     environ = {**os.environ, **env}
     folder = os.path.abspath(os.path.expanduser(folder))
     search = search_path(folder, environ)
-    torch = _torch_version(search)
-    path = None if program is None else _locate(kind, program, folder, search, environ)
-    return {
-        "folder": folder,
-        "folder_exists": machine.first_folder([folder]) is not None,
-        "program_found": path is not None,
-        "checksum": _checksum(path) if path and (kind != "program" or "/" in str(program)) else None,
-        "torch": torch,
-        "other_pythons": [] if torch else _pythons_with_torch(folder, their_python),
-        "gpus": gpus.count(environ),
-    }
+    exists = machine.first_folder([folder]) is not None
+    with stuck.waiting_for(f"the files of {program or 'torch'} and of {sys.executable}"):
+        torch = _torch_version(search)
+        path = None if program is None else _locate(kind, program, folder, search, environ)
+        checksum = _checksum(path) if path and (kind != "program" or "/" in str(program)) else None
+        others = () if torch else tuple(_pythons_with_torch(folder, their_python))
+    return Inspection(
+        folder,
+        exists,
+        path is not None,
+        checksum,
+        torch,
+        others,
+        gpus.count(environ),
+        scratch.problem(private),
+    )
 
 
 def search_path(folder: str, environ: dict[str, str]) -> list[str]:
@@ -72,7 +95,10 @@ def _locate(kind: str, program: str, folder: str, search: list[str], environ: di
     if kind == "module":
         return _find_module(program, search)
     if kind == "program":
-        return programs.find(program, environ, folder)
+        places = [os.path.join(folder, place) for place in os.get_exec_path(environ)]
+        return shutil.which(
+            os.path.join(folder, program) if "/" in program else program, path=os.pathsep.join(places)
+        )
     path = os.path.join(folder, program)
     return path if os.access(path, os.R_OK) else None
 
@@ -93,11 +119,12 @@ def _find_spec(name: str, search: list[str]) -> ModuleSpec | None:
     spec = PathFinder.find_spec(name, search)
     if spec is not None and spec.origin is not None:
         return spec
-    # Editable installs have finders of their own.
+    # Editable installs have finders of their own. What one of those raises is no fault of ours.
     for finder in sys.meta_path:
-        other = finder.find_spec(name, None) if hasattr(finder, "find_spec") else None
-        if other is not None and other.origin is not None:
-            return other
+        with suppress(Exception):
+            other = finder.find_spec(name, None)
+            if other is not None and other.origin is not None:
+                return other
     return spec
 
 
@@ -113,8 +140,6 @@ def _checksum(path: str) -> int | None:
 
 
 def _pythons_with_torch(folder: str, their_python: str) -> list[str]:
-    import glob
-
     places = {"folder": glob.escape(folder), "home": glob.escape(os.path.expanduser("~"))}
     found = {python for pattern in _LIKELY_PYTHONS for python in glob.glob(pattern.format(**places))}
     torch = "/../../lib/python*/site-packages/torch"

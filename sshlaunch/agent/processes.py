@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import os
+import signal
+from contextlib import suppress
+from typing import Iterator
 
 from . import machine
-from .lean import TYPE_CHECKING, signal, suppress
-
-if TYPE_CHECKING:
-    from typing import Iterator
 
 _PR_SET_CHILD_SUBREAPER = 36
 # How long SIGKILL gets to work before what is left is reported. A GPU driver can take seconds to let go.
@@ -56,6 +55,11 @@ def reap() -> Iterator[tuple[int, int]]:
 
 def returncode(status: int) -> int:
     return -os.WTERMSIG(status) if os.WIFSIGNALED(status) else os.WEXITSTATUS(status)
+
+
+def signal_name(number: int) -> str:
+    """Real-time signals have none of their own."""
+    return signal.Signals(number).name if number in set(signal.Signals) else f"signal {number}"
 
 
 def descendants(spare: int | None = None) -> list[Process]:

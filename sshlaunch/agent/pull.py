@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import os
+from typing import NamedTuple, Sequence
 
-from .tree import FILE, FOLDER, LINK, OURS, SPECIAL, Entry, Tree, describe, portable_target
-from .wire import Message
+from .tree import FILE, FOLDER, LINK, OURS, SPECIAL, Entry, Piece, Tree, describe, portable_target
 
 # A page is what the supervisor holds, and what an interrupted pull loses.
 _PAGE_ENTRIES, _PAGE_BYTES = 1000, 64 << 20
@@ -16,8 +16,17 @@ _entries: list[Entry] = []
 _cut_short: set[int] = set()
 
 
-def find(places: list[str]) -> Message:
-    """List the first of these that exists. The "root" is None if none does."""
+class Found(NamedTuple):
+    root: str
+    # Which of the places it is, and the later ones that exist too.
+    choice: int
+    others: list[str]
+    size: int
+    unreadable: list[str]
+
+
+def find(places: Sequence[str]) -> Found | None:
+    """List the first of these that exists."""
     global _root
     for choice, place in enumerate(map(os.path.expanduser, places)):
         try:
@@ -31,8 +40,8 @@ def find(places: list[str]) -> Message:
         size = sum(entry.size for entry in _entries)
         later = [os.path.expanduser(other) for other in places[choice + 1 :]]
         others = [other for other in later if os.path.exists(other) and not os.path.samefile(other, place)]
-        return {"root": _root, "others": others, "choice": choice, "size": size, "unreadable": unreadable}
-    return {"root": None}
+        return Found(_root, choice, others, size, unreadable)
+    return None
 
 
 def page(start: int) -> list[Entry]:
@@ -45,7 +54,7 @@ def page(start: int) -> list[Entry]:
     return entries
 
 
-def read(pieces: list[list[int]]) -> bytes:
+def read(pieces: Sequence[Piece]) -> bytes:
     """Always as many bytes as were asked for. `changed` tells which of them are no good."""
     parts = []
     for number, offset, length in pieces:
@@ -60,16 +69,16 @@ def read(pieces: list[list[int]]) -> bytes:
     return b"".join(parts)
 
 
-def changed(numbers: list[int]) -> dict[str, str]:
+def changed(numbers: Sequence[int]) -> dict[int, str]:
     """Those files that are not as they were listed, each with the digest of what it begins with now."""
     digests = {}
     for number in numbers:
         tree, path = _locate(number)
         then, now = _entries[number], tree.look(path)
         if now is None or now.kind != FILE or number in _cut_short:
-            digests[str(number)] = ""
+            digests[number] = ""
         elif (now.size, now.mtime_ns) != (then.size, then.mtime_ns):
-            digests[str(number)] = tree.digest(path, then.size)
+            digests[number] = tree.digest(path, then.size)
     return digests
 
 

@@ -3,127 +3,157 @@
 from __future__ import annotations
 
 import os
+import signal
 import sys
+import threading
+import traceback
+from typing import Any, Callable, Mapping, Sequence
 
-from . import fencing, interfaces, machine, network, processes
+from . import (
+    blobs,
+    fencing,
+    health,
+    interfaces,
+    machine,
+    network,
+    probe,
+    processes,
+    protocol,
+    pull,
+    stacks,
+    stuck,
+    sync,
+)
 from .attempt import Attempt
-from .lean import TYPE_CHECKING, in_thread, signal
-from .loop import Loop
-from .preload import Warm
+from .loop import Loop, in_thread
+from .pipes import OutputPipe
+from .preload import Zygote
+from .scratch import Scratch
 from .uplink import Uplink
-from .wire import Message
-
-if TYPE_CHECKING:
-    from typing import Any, Callable
 
 END_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
 # A scheduler sends these to every process of a job. They are meant for the ranks.
 IGNORED_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2)
 
+# What a `Call` may ask for. Arguments are plain JSON, but for `data`. OSError means that the host is at fault.
+FUNCTIONS: tuple[Callable[..., Any], ...] = (
+    *(blobs.write, blobs.size, blobs.read),
+    *(probe.inspect, health.examine, health.clock, fencing.end_predecessor),
+    *(machine.first_folder, machine.leave_mark, machine.has_mark, machine.remove_mark),
+    *(network.own_address, network.route_to, network.listen, network.stop_listening, network.reach),
+    *(pull.find, pull.page, pull.read, pull.changed),
+    *(sync.visit, sync.follow, sync.listing, sync.begin, sync.put, sync.commit, sync.unlock, sync.leave),
+)
+
 
 class Agent:
-    def __init__(self, settings: Message, sources: dict[str, str], scratch: str) -> None:
-        self._sources = sources
+    def __init__(self, settings: protocol.Settings, scratch: Scratch) -> None:
         self._scratch = scratch
         self._loop = Loop()
         self._uplink = Uplink(self._loop, settings, self._on_message, self._on_lost)
         self._attempt: Attempt | None = None
-        self._warm: Warm | None = None
-        self._warm_order: Message | None = None
+        self._zygote: Zygote | None = None
+        self._zygote_made_for: object = None
+        methods: tuple[Callable[..., Any], ...] = (self.collect_stacks, self.preload, self.await_preload)
+        self._functions = {protocol.name_of(function): function for function in (*FUNCTIONS, *methods)}
 
     def run(self) -> None:
+        threading.excepthook = self._on_bug
         self._loop.on_signals([signal.SIGCHLD], self._reap)
         self._loop.on_signals(END_SIGNALS, self._on_end_signal)
         # A handler rather than SIG_IGN, which the ranks would inherit.
         self._loop.on_signals(IGNORED_SIGNALS, lambda: None)
         self._loop.on_signals([fencing.RETIRE], self._uplink.lose)
         signal.pthread_sigmask(signal.SIG_SETMASK, ())
-        self._uplink.send(
-            {
-                "type": "hello",
-                "hostname": os.uname().nodename,
-                "python": sys.executable,
-                "python_version": sys.version_info[:3],
-                "environ": dict(os.environ),
-                "nccl_conf": machine.nccl_conf_names(),
-                "interfaces": interfaces.addresses(),
-                "identity": fencing.identity(),
-                "scratch": self._scratch,
-            }
+        info = protocol.AgentInfo(
+            hostname=os.uname().nodename,
+            python=sys.executable,
+            python_version=tuple(sys.version_info[:3]),
+            environ=dict(os.environ),
+            nccl_conf=frozenset(machine.nccl_conf_names()),
+            interfaces=tuple(interfaces.addresses()),
+            scratch=self._scratch.path,
+            identity=fencing.identity(),
         )
+        self._uplink.send(info)
         self._loop.run()
 
-    def _on_message(self, message: Message, body: bytes) -> None:
-        kind, attempt = message["type"], self._attempt
-        if kind == "request":
+    def collect_stacks(self, force: bool) -> dict[int, stacks.Stack]:
+        attempt = self._attempt
+        return stacks.collect(dict(attempt.hooks) if attempt else {}, force)
+
+    def preload(
+        self, modules: Sequence[str], command: Sequence[str], env: Mapping[str, str], folder: str
+    ) -> None:
+        """Start a zygote, unless there is one for just this. A folder that was made anew is another folder."""
+        folder = os.path.expanduser(folder)
+        with stuck.waiting_for(f"the folder {folder}"):
+            wanted = modules, command, env, os.stat(folder).st_ino
+        if self._zygote is not None:
+            if self._zygote.alive and wanted == self._zygote_made_for:
+                return
+            self._zygote.kill()
+        self._zygote = Zygote(
+            modules, command, env, folder, self._scratch, OutputPipe(self._loop, self._uplink)
+        )
+        self._zygote_made_for = wanted
+
+    def await_preload(self) -> list[str]:
+        assert self._zygote is not None
+        return self._zygote.ready()
+
+    def _on_message(self, message: protocol.Call | protocol.AttemptOrder) -> None:
+        attempt = self._attempt
+        if isinstance(message, protocol.Call):
             # On a thread: a dead file server or GPU driver must not hold up heartbeats and stop orders.
-            in_thread(self._answer, message, body)
-        elif kind == "start":
+            in_thread(self._answer, message)
+        elif isinstance(message, protocol.Start):
             network.stop_listening()
             self._attempt = Attempt(
-                self._loop, self._uplink, message, self._scratch, self._sources, self._warm, self._done
+                self._loop, self._uplink, message, self._scratch, self._zygote, self._done
             )
             self._attempt.start()
-        elif kind == "preload":
-            self._preload(message)
-        elif attempt is None or attempt.number != message["attempt"]:
+        elif attempt is None or attempt.number != message.attempt:
             pass
-        elif kind == "signal":
-            attempt.relay(getattr(signal, message["name"]))
-        elif kind == "stop":
-            attempt.stop(getattr(signal, message["name"]))
-        elif kind == "dismiss":
-            attempt.dismiss()
-        elif kind == "release":
-            attempt.release()
-        elif kind == "kill":
+        elif isinstance(message, protocol.Relay):
+            attempt.relay(signal.Signals[message.signal])
+        elif isinstance(message, protocol.Stop):
+            attempt.stop(signal.Signals[message.signal], message.grace)
+        elif isinstance(message, protocol.FinishLauncher):
+            attempt.finish_launcher()
+        elif isinstance(message, protocol.CleanUp):
+            attempt.clean_up()
+        else:
+            _: protocol.Kill = message
             attempt.kill()
 
-    def _preload(self, order: Message) -> None:
-        if self._warm is not None and self._warm.alive:
-            if order == self._warm_order:
-                return
-            processes.send(-self._warm.pid, signal.SIGKILL)
-        self._warm_order = order
-        self._warm = Warm(self._loop, self._uplink, order, self._scratch, self._sources)
-
-    def _answer(self, request: Message, body: bytes) -> None:
-        """Call the function that a request names. It takes the body as `data`, and may return bytes."""
-        reply: Message = {"type": "reply", "id": request["id"]}
-        data = b""
+    def _answer(self, call: protocol.Call) -> None:
+        answer: protocol.FromAgent
         try:
-            value = self._handler(request["name"])(**request["args"], **({"data": body} if body else {}))
-            if isinstance(value, bytes):
-                data = value
-            else:
-                reply["value"] = value
-        except Exception as error:
-            reply["error"] = str(error) if isinstance(error, OSError) else f"{type(error).__name__}: {error}"
-        self._loop.soon(lambda: self._uplink.send(reply, data))
+            data = {} if call.data is None else {"data": call.data}
+            value = self._functions[call.function](**call.arguments, **data)
+            answer = (
+                protocol.Reply(call.id, None, value)
+                if isinstance(value, bytes)
+                else protocol.Reply(call.id, value)
+            )
+        except OSError as error:
+            answer = protocol.Refusal(call.id, str(error))
+        self._loop.soon(lambda: self._uplink.send(answer))
 
-    def _handler(self, name: str) -> Callable[..., Any]:
-        if name == "ping":
-            return lambda: None
-        if name == "warmth" and self._warm is not None:
-            return self._warm.ready
-        if name == "stacks":
-            from . import stacks
-
-            attempt = self._attempt
-            return lambda force: stacks.collect(dict(attempt.hooks) if attempt else {}, force)
-        module, function = name.split(".")
-        handler: Callable[..., Any] = getattr(__import__(module, globals(), level=1), function)
-        return handler
+    def _on_bug(self, error: threading.ExceptHookArgs) -> None:
+        bug = protocol.Bug(
+            "".join(traceback.format_exception(error.exc_type, error.exc_value, error.exc_traceback))
+        )
+        self._loop.soon(lambda: self._uplink.send(bug))
 
     def _reap(self) -> None:
         for pid, returncode in processes.reap():
-            if self._warm is not None and pid == self._warm.pid:
-                self._warm.alive = False
-            elif self._attempt is not None:
-                self._attempt.on_exit(pid, returncode)
+            if self._attempt is not None:
+                self._attempt.starter.reaped(pid, returncode)
 
     def _on_end_signal(self) -> None:
-        self._uplink.send({"type": "leaving"})
+        self._uplink.send(protocol.Terminated())
         if self._attempt is not None:
             self._attempt.stop(signal.SIGTERM)
 
@@ -132,7 +162,7 @@ class Agent:
             self._loop.running = False
         else:
             self._attempt.stop(signal.SIGTERM)
-            self._attempt.release()
+            self._attempt.clean_up()
 
     def _done(self) -> None:
         self._attempt = None

@@ -12,6 +12,6 @@ import sys
 if __name__ == "__main__":
     with socket.socket(socket.AF_UNIX) as agent:
         agent.connect(os.path.join(os.path.dirname(sys.argv[0]), "socket"))
-        call = {"type": "shim", "pid": os.getpid(), "env": dict(os.environ)}
+        call = {"type": "ShimCall", "pid": os.getpid(), "env": dict(os.environ)}
         agent.sendall(json.dumps(call).encode("ascii") + b"\n")
         agent.recv(1)

@@ -7,26 +7,39 @@ import re
 import selectors
 import signal
 import socket
+import threading
 import time
+from typing import NamedTuple, Tuple
 
 from . import processes
-from .callers import Hook
-from .lean import Socket
+
+# A rank's frames as (file, line, function), innermost first.
+Stack = Tuple[Tuple[str, int, str], ...]
 
 _FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
-_WARM = re.compile(r"/sshlaunch-\w+/zygote\.py$")
+_ZYGOTE = re.compile(r"/sshlaunch-\w+/zygote\.py$")
+# A hook has one line, so two questions at once would take each other's answers.
+_asking = threading.Lock()
 
 
-def collect(hooks: dict[int, Hook], force: bool) -> list[tuple[int, list[tuple[str, int, str]]]]:
-    """Each rank's main thread as (file, line, function), innermost first; empty where there was no answer.
+class Hook(NamedTuple):
+    """The thread in a rank that tells where the rank is."""
+
+    pid: int
+    connection: socket.socket
+
+
+def collect(hooks: dict[int, Hook], force: bool) -> dict[int, Stack]:
+    """Each rank's main thread. The stack is empty where there was no answer.
 
     `force` signals the ranks that do not answer. That cuts short a sleep in C, so it is only for a job that
     is about to be stopped.
     """
     answers = {rank: bytearray() for rank in hooks}
-    with selectors.DefaultSelector() as waiting:
+    with _asking, selectors.DefaultSelector() as waiting:
         for rank, hook in hooks.items():
-            with contextlib.suppress(OSError):
+            # The loop may close a connection at any moment.
+            with contextlib.suppress(OSError, ValueError, KeyError):
                 _discard_late_answers(hook.connection)
                 hook.connection.send(b"?")
                 waiting.register(hook.connection, selectors.EVENT_READ, rank)
@@ -35,10 +48,10 @@ def collect(hooks: dict[int, Hook], force: bool) -> list[tuple[int, list[tuple[s
             for key in waiting.get_map().values():
                 processes.send(hooks[key.data].pid, signal.SIGURG)
             _listen(waiting, hooks, answers, 1.0)
-    return [(rank, _frames(answer)) for rank, answer in answers.items()]
+    return {rank: _frames(answer) for rank, answer in answers.items()}
 
 
-def _discard_late_answers(connection: Socket) -> None:
+def _discard_late_answers(connection: socket.socket) -> None:
     with contextlib.suppress(BlockingIOError):
         while connection.recv(65536, socket.MSG_DONTWAIT):
             pass
@@ -56,11 +69,11 @@ def _listen(
                 data = b""
             answers[key.data] += data
             if not data or b"\0" in data:
-                waiting.unregister(key.fileobj)
+                waiting.unregister(key.fd)
 
 
-def _frames(answer: bytearray) -> list[tuple[str, int, str]]:
+def _frames(answer: bytearray) -> Stack:
     # A signal that frees the GIL brings two answers. The first is from where the rank was stuck.
     first = next((part for part in answer.split(b"Stack (most recent call first):") if part), b"")
     found = _FRAME.findall(first.decode("utf-8", "replace"))
-    return [(file, int(line), function) for file, line, function in found if not _WARM.search(file)]
+    return tuple((file, int(line), function) for file, line, function in found if not _ZYGOTE.search(file))

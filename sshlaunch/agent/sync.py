@@ -13,14 +13,43 @@ import json
 import os
 import time
 import zlib
+from typing import Literal, NamedTuple, Sequence
 
-from . import manifest
-from .tree import FILE, FOLDER, LINK, OURS, Entry, Tree
-from .wire import Message
+from . import manifest, stuck
+from .tree import FILE, FOLDER, LINK, OURS, Entry, Piece, Tree
 
 # Files wait here until all have come, so that a broken connection leaves the old version whole.
 _INCOMING = f"{OURS}/incoming"
 _DAY_NS = 86400 * 10**9
+
+
+Role = Literal["source", "lead", "follow"]
+
+
+class Ready(NamedTuple):
+    """The folder is up to date, but for the paths that were `kept` as they are."""
+
+    kept: list[str]
+    removed: int
+    locked: bool
+
+
+class Busy(NamedTuple):
+    """A live run uses the folder. These are the first of the paths that would change."""
+
+    changes: list[str]
+    total: int
+
+
+class Stale(NamedTuple):
+    # The numbers of the files that have to be sent.
+    needed: list[int]
+
+
+class Differs(NamedTuple):
+    """A file came with other content than was announced."""
+
+    path: str
 
 
 class _Visit:
@@ -50,7 +79,7 @@ class _Visit:
 _visit: _Visit
 
 
-def visit(folder: str, mode: int, token: str) -> str:
+def visit(folder: str, mode: int, token: str) -> Role:
     """Find this host's role: "source" if the folder is the user's own, else "lead" or "follow".
 
     Of the hosts that share a disk, one is first to leave a card with this sync's token. A lasting id would
@@ -58,10 +87,11 @@ def visit(folder: str, mode: int, token: str) -> str:
     """
     global _visit
     root = os.path.abspath(os.path.expanduser(folder))
-    if os.path.exists(os.path.join(root, f"{OURS}-{token}")):
-        return "source"
-    os.makedirs(root, mode | 0o700, exist_ok=True)
-    _visit = _Visit(root, token)
+    with stuck.waiting_for(f"the folder {root}"):
+        if os.path.exists(os.path.join(root, f"{OURS}-{token}")):
+            return "source"
+        os.makedirs(root, mode | 0o700, exist_ok=True)
+        _visit = _Visit(root, token)
     try:
         os.close(_visit.tree.open(_visit.card, os.O_WRONLY | os.O_CREAT | os.O_EXCL))
     except FileExistsError:
@@ -79,11 +109,8 @@ def listing(offset: int, data: bytes) -> None:
     _visit.listing[offset] = data
 
 
-def begin(keep_locked: bool) -> Message:
-    """Compare. The "state" is "ready", "busy", or "stale" with the numbers of the "needed" files.
-
-    With `keep_locked`, a stale folder stays ours alone, for `put` and `commit`.
-    """
+def begin(keep_locked: bool) -> Ready | Busy | Stale:
+    """Compare. With `keep_locked`, a stale folder stays ours alone, for `put` and `commit`."""
     if not _visit.wanted:
         packed = b"".join(data for _, data in sorted(_visit.listing.items()))
         _visit.wanted = [Entry(*fields) for fields in json.loads(zlib.decompress(packed))]
@@ -95,8 +122,8 @@ def begin(keep_locked: bool) -> Message:
         if difference.only_restores:
             # The live run has deleted those itself, and it runs this very code.
             return _finish(difference, difference.records)
-        release()
-        return {"state": "busy", "changes": difference.changes[:100], "count": len(difference.changes)}
+        unlock()
+        return Busy(difference.changes[:100], len(difference.changes))
     files = {_staged(entry): entry for entry in difference.put if entry.kind == FILE}
     for name in _visit.tree.names(_INCOMING):
         path = f"{_INCOMING}/{name}"
@@ -105,17 +132,16 @@ def begin(keep_locked: bool) -> Message:
         else:
             _visit.tree.remove(path)
     if not keep_locked:
-        release()
+        unlock()
     needed = set(files.values())
-    return {"state": "stale", "needed": [n for n, entry in enumerate(_visit.wanted) if entry in needed]}
+    return Stale([n for n, entry in enumerate(_visit.wanted) if entry in needed])
 
 
-def put(pieces: list[list[int]], data: bytes = b"") -> None:
+def put(pieces: Sequence[Piece], data: bytes) -> None:
     _visit.tree.write([(_staged(_visit.wanted[n]), offset, length) for n, offset, length in pieces], data)
 
 
-def commit() -> Message:
-    """The "state" is "ready", or "differs" with the "path" of a file that came with other content."""
+def commit() -> Ready | Differs:
     tree = _visit.tree
     # Anew, because an upload can take long enough for a file to appear that is not ours.
     difference = manifest.Difference(tree, _visit.wanted)
@@ -128,7 +154,7 @@ def commit() -> Message:
             if tree.look(staged) is None:
                 raise OSError(f"{entry.path} was changed there during the sync. Try again")
             if not _has_come(entry):
-                return {"state": "differs", "path": entry.path}
+                return Differs(entry.path)
             tree.set_mode(entry._replace(path=staged))
         found = tree.look(staged) if entry.kind == FILE else None
         added.append(entry._replace(mtime_ns=found.mtime_ns if found else 0))
@@ -147,7 +173,7 @@ def commit() -> Message:
     return _finish(difference, difference.lasting + added)
 
 
-def release() -> None:
+def unlock() -> None:
     _visit.lock(_visit.use, fcntl.LOCK_UN)
     _visit.lock(_visit.gate, fcntl.LOCK_UN)
 
@@ -162,7 +188,7 @@ def leave() -> None:
             tree.remove(card.path)
 
 
-def _finish(difference: manifest.Difference, records: list[Entry]) -> Message:
+def _finish(difference: manifest.Difference, records: list[Entry]) -> Ready:
     if difference.changes or set(records) != set(difference.records):
         manifest.save(_visit.tree, records)
     for name in _visit.tree.names(_INCOMING):
@@ -171,7 +197,7 @@ def _finish(difference: manifest.Difference, records: list[Entry]) -> Message:
     _visit.tree.write([(_visit.card, 0, 1)], b"!")
     _visit.lock(_visit.gate, fcntl.LOCK_UN)
     removed = [entry for entry in difference.remove.values() if entry.kind != FOLDER]
-    return {"state": "ready", "kept": difference.kept, "removed": len(removed), "locked": _visit.can_lock}
+    return Ready(difference.kept, len(removed), _visit.can_lock)
 
 
 def _staged(entry: Entry) -> str:

@@ -10,7 +10,7 @@ import errno
 import hashlib
 import os
 import stat
-from typing import Callable, Iterator, NamedTuple, Sequence
+from typing import Callable, Iterator, NamedTuple, Sequence, Tuple
 
 from .wire import CHUNK
 
@@ -19,6 +19,10 @@ OURS = ".sshlaunch-sync"
 FILE, FOLDER, LINK, SPECIAL = "file", "folder", "link", "special"
 
 _KINDS = {stat.S_IFREG: FILE, stat.S_IFDIR: FOLDER, stat.S_IFLNK: LINK}
+
+
+# A file's number in a list, an offset and a length.
+Piece = Tuple[int, int, int]
 
 
 class Entry(NamedTuple):

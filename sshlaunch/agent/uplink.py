@@ -3,33 +3,29 @@
 from __future__ import annotations
 
 import os
+from typing import Callable
 
-from . import wire
-from .lean import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from typing import Callable
-
-    from .loop import Callback, Loop
+from . import protocol, stuck, wire
+from .loop import Callback, Loop
 
 
 class Uplink:
     def __init__(
         self,
         loop: Loop,
-        settings: wire.Message,
-        on_message: Callable[[wire.Message, bytes], None],
+        settings: protocol.Settings,
+        on_message: Callable[[protocol.Call | protocol.AttemptOrder], None],
         on_lost: Callback,
     ) -> None:
         self._loop = loop
         self._on_message = on_message
         self._on_lost = on_lost
-        self._lost_timeout: float = settings["lost_timeout"]
-        self._allowance: int = settings["window"]
+        self.lost_timeout = settings["lost_timeout"]
+        self._allowance = settings["window"]
         self._waiting: list[Callback] = []
         self._silence = 0.0
-        self._decoder = wire.Decoder()
-        self._unsent = bytearray(wire.READY)
+        self._decoder = wire.Decoder(protocol.ToAgent)
+        self._unsent = bytearray(protocol.READY)
         self.lost = False
         # Private copies, so that nothing a library prints or a child reads can touch the frames.
         self._in, self._out = os.dup(0), os.dup(1)
@@ -40,14 +36,14 @@ class Uplink:
         loop.watch(self._in, self._receive)
         loop.soon(self._beat)
 
-    def send(self, message: wire.Message, body: bytes = b"") -> None:
+    def send(self, message: protocol.FromAgent) -> None:
         if not self.lost:
-            self._unsent += wire.encode(message, body)
+            self._unsent += wire.encode(message)
             self._flush()
 
-    def send_output(self, message: wire.Message, body: bytes) -> None:
-        self._allowance -= len(body)
-        self.send(message, body)
+    def send_output(self, output: protocol.Output) -> None:
+        self._allowance -= len(output.data)
+        self.send(output)
 
     @property
     def has_room(self) -> bool:
@@ -72,12 +68,13 @@ class Uplink:
         if not data:
             self.lose()
         self._silence = 0.0
-        for message, body in self._decoder.feed(data):
-            if message["type"] == "ack":
-                self._allowance += message["size"]
+        messages: list[protocol.ToAgent] = self._decoder.feed(data)
+        for message in messages:
+            if isinstance(message, protocol.Ack):
+                self._allowance += message.size
                 self._resume()
-            elif message["type"] != "beat":
-                self._on_message(message, body)
+            elif not isinstance(message, protocol.Beat):
+                self._on_message(message)
 
     def _flush(self) -> None:
         try:
@@ -93,12 +90,12 @@ class Uplink:
 
     def _beat(self) -> None:
         # Silence is counted in beats, so time that this process spent frozen is not held against the other.
-        if self._silence >= self._lost_timeout:
+        if self._silence >= self.lost_timeout:
             self.lose()
         else:
-            interval = wire.beat_interval(self._lost_timeout)
+            interval = protocol.beat_interval(self.lost_timeout)
             self._silence += interval
-            self.send({"type": "beat"})
+            self.send(protocol.Beat(stuck.longer_than(protocol.patience(self.lost_timeout))))
             self._loop.later(interval, self._beat)
 
     def lose(self) -> None:

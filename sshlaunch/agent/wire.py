@@ -1,25 +1,16 @@
-"""The frames that an agent and its supervisor exchange. docs/architecture.md lists the messages.
-
-A frame is two big-endian 32-bit lengths, a JSON object with a "type", and a body of raw bytes.
-"""
+"""Messages as bytes. A frame is two big-endian 32-bit lengths, the message as JSON, and its `data` as it is."""
 
 from __future__ import annotations
 
+import json
 import struct
+from typing import Any
 
-from .lean import TYPE_CHECKING, from_json, to_json
+from . import codec
+from .protocol import FromAgent, ToAgent
 
-if TYPE_CHECKING:
-    from typing import Any, Dict
-
-    Message = Dict[str, Any]
-else:
-    Message = dict
-
-# The agent writes this before its first frame, so that nothing a login or `--setup` prints is taken for one.
-READY = b"<sshlaunch-agent-ready>\n"
 MAX_FRAME = 64 * 1024 * 1024
-# The most raw bytes that a sender puts in one frame. Larger values go as several requests.
+# The most raw bytes that a sender puts in one frame. Larger values go as several calls.
 CHUNK = 256 * 1024
 
 _LENGTHS = struct.Struct("!II")
@@ -29,21 +20,28 @@ class WireError(Exception):
     """The bytes received are not frames."""
 
 
-def encode(message: Message, body: bytes = b"") -> bytes:
-    header = to_json(message)
+def encode(message: ToAgent | FromAgent) -> bytes:
+    record: Any = message
+    body = getattr(record, "data", None) or b""
+    fields = codec.to_json(record._replace(data=b"") if body else record)
+    header = json.dumps(fields, separators=(",", ":")).encode("ascii")
     return b"".join((_LENGTHS.pack(len(header), len(body)), header, body))
 
 
 class Decoder:
-    """Cuts a byte stream into frames, wherever the reads happen to split it."""
+    """Cuts a byte stream into messages of the type `expected`, wherever the reads happen to split it.
 
-    def __init__(self) -> None:
+    Raises WireError for what is no frame, and WrongType for a frame that breaks the protocol.
+    """
+
+    def __init__(self, expected: object) -> None:
+        self._expected = expected
         self._buffer = bytearray()
 
-    def feed(self, data: bytes) -> list[tuple[Message, bytes]]:
+    def feed(self, data: bytes) -> list[Any]:
         buffer = self._buffer
         buffer += data
-        frames = []
+        messages = []
         while len(buffer) >= _LENGTHS.size:
             header_size, body_size = _LENGTHS.unpack_from(buffer)
             if header_size + body_size > MAX_FRAME:
@@ -52,21 +50,14 @@ class Decoder:
             end = body_start + body_size
             if len(buffer) < end:
                 break
-            frames.append((_parse(buffer[_LENGTHS.size : body_start]), bytes(buffer[body_start:end])))
+            message = codec.from_json(self._expected, _parse(buffer[_LENGTHS.size : body_start]))
+            messages.append(message._replace(data=bytes(buffer[body_start:end])) if body_size else message)
             del buffer[:end]
-        return frames
+        return messages
 
 
-def _parse(header: bytearray) -> Message:
+def _parse(header: bytearray) -> object:
     try:
-        message = from_json(header)
-    except ValueError:
-        message = None
-    if not isinstance(message, dict) or not isinstance(message.get("type"), str):
-        raise WireError(f"expected a message, got {bytes(header[:80])!r}")
-    return message
-
-
-def beat_interval(lost_timeout: float) -> float:
-    """How often each side tells the other that it is alive."""
-    return min(3.0, lost_timeout / 10)
+        return json.loads(header.decode("ascii"))
+    except (ValueError, RecursionError):
+        raise WireError(f"expected a message, got {bytes(header[:80])!r}") from None

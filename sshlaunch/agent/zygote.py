@@ -1,4 +1,4 @@
-"""The warm process of `--preload`. It runs as a script: it imports modules once, and forks each rank.
+"""The zygote of `--preload`. It runs as a script: it imports modules once, and forks each rank.
 
 It talks to the agent over the socket that is its standard input, a line of JSON at a time.
 """

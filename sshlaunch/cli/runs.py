@@ -13,9 +13,11 @@ from ..diagnosis import stacks
 from ..errors import InputError
 from ..hosts import fold
 from ..inputs.request import shown_ranks
+from ..inputs.spec import ClusterSpec
 from ..report.console import Console, Style
 from ..report.replay import replay
 from ..runs import control
+from ..runs.background import Background
 from ..runs.stored import StoredRun, all_runs, find_run
 from ..textfile import printable
 from .tables import aligned
@@ -41,16 +43,21 @@ def ps_command(values: dict[str, Any], words: list[str]) -> int:
 def logs_command(values: dict[str, Any], words: list[str]) -> int:
     run, follow = find_run(_name(words)), values.get("follow", False)
     ranks = shown_ranks([values["show_ranks"]] if "show_ranks" in values else [])
-    console = Console(Style(ranks, by_host=run.record["kind"] == "exec"), quiet=False, verbose=False)
+    background = Background()
+    console = Console(
+        Style(ranks, by_host=run.record["kind"] == "exec"), background, quiet=False, verbose=False
+    )
     ending = None
     try:
         run = replay(run, console, follow=follow)
         ending = _obituary(run) if run.status == "died" else run.record["report"]
     except KeyboardInterrupt:
-        console.impatient = True
+        console.hurry()
         raise
     finally:
         console.close(lambda: console.say(ending) if ending else None)
+    if background.bug.done():
+        raise RuntimeError(background.bug.result().traceback)
     if not follow or run.live:
         return 0
     return _DIED if run.status == "died" else int(run.record["returncode"])
@@ -82,10 +89,18 @@ def stacks_command(values: dict[str, Any], words: list[str]) -> int:
 
 def stop_command(values: dict[str, Any], words: list[str]) -> int:
     name = _name(words)
+    order = f"stop {ClusterSpec(grace=values['grace']).grace}" if "grace" in values else "stop"
     run = _only_live_run() if name is None else find_run(name)
     was_live = run.live
-    if was_live:
-        _order(_running(run), "stop")
+    if (
+        was_live
+        and _order(_running(run), order) == b""
+        and order != "stop"
+        and StoredRun.read(run.folder).live
+    ):
+        raise InputError(
+            f"run {run.folder.run_id} was started by an older sshlaunch. Stop it without --grace"
+        )
     while run.live:
         time.sleep(0.05)
         run = StoredRun.read(run.folder)
@@ -160,6 +175,7 @@ def _summary(run: StoredRun) -> dict[str, Any]:
         "hosts": [node["host"] for node in attempts[-1]["nodes"]] if attempts else record["hosts"],
         "ranks": len(attempts[-1]["ranks"]) if attempts else 0,
         "attempts": len(attempts),
+        "killed": record.get("killed", []),
         "log_dir": str(run.folder.path),
     }
 

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import signal
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from ..agent.processes import signal_name
 from ..hosts import fold, name_ranks
-from ..runs.events import Outcome, Problem, RankExited
+from ..runs.events import Bug, Outcome, Problem, RankExited
 from ..runs.folder import RunFolder
 from ..textfile import printable
 from . import hints, stacks, tracebacks
@@ -23,10 +23,16 @@ class Report:
 
 
 def explain(outcome: Outcome, folder: RunFolder | None) -> Report:
-    headline, body, gist = _account(outcome, folder)
+    headline, body, gist = _account(outcome, folder) if outcome.bug is None else _own_fault(outcome.bug)
+    if outcome.killed and outcome.reason == "stopped":
+        were = "were" if len(outcome.killed) > 1 else "was"
+        body[:0] = gist = [
+            f"{name_ranks(outcome.killed)} did not exit in time and {were} killed, so a save may be incomplete. "
+            "--grace gives more time"
+        ]
     if outcome.unclean:
         body += ["not known to be clean:", *(f"  {line}" for line in table(outcome.unclean))]
-    if folder and any(attempt.plan is not outcome.plan for attempt in outcome.attempts):
+    if folder and not outcome.bug and any(attempt.plan != outcome.plan for attempt in outcome.attempts):
         body += _history(outcome, folder)
     headline = headline or ("succeeded" if body else "")
 
@@ -36,6 +42,13 @@ def explain(outcome: Outcome, folder: RunFolder | None) -> Report:
         )
 
     return Report(compose(body), compose(gist))
+
+
+def _own_fault(bug: Bug) -> tuple[str, list[str], list[str]]:
+    headline = f"internal error in {bug.where}, so the run was stopped"
+    plea = "This is a bug in sshlaunch, and no fault of your script or your hosts. Please report it with this text"
+    lines = ["", *(f"  {line}" for line in bug.traceback.splitlines()), "", plea]
+    return headline, lines, lines
 
 
 def _history(outcome: Outcome, folder: RunFolder) -> list[str]:
@@ -129,7 +142,7 @@ def _shortened(lines: list[str]) -> list[str]:
 
 
 def _aftermath(outcome: Outcome, culprit: RankExited) -> list[str]:
-    others = [ended for ended in outcome.exits if ended is not culprit]
+    others = [ended for ended in outcome.exits if ended.rank != culprit.rank]
     fell = [ended.rank for ended in others if ended.returncode and not ended.signalled]
     stopped = [ended.rank for ended in others if ended.signalled]
     parts = [f"{name_ranks(fell)} also failed"] if fell else []
@@ -145,7 +158,3 @@ def _how(ended: RankExited) -> str:
     if ended.returncode > 0:
         return f"failed with exit code {ended.returncode}"
     return f"was killed by {signal_name(-ended.returncode)}"
-
-
-def signal_name(number: int) -> str:
-    return signal.Signals(number).name if number in set(signal.Signals) else f"signal {number}"

@@ -7,35 +7,36 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from ..agent.tree import Entry
+from ..agent import pull as theirs
+from ..agent.tree import Entry, Piece
 from ..errors import InputError
 from ..hosts import Host, fold
 from ..inputs.copy import copy_folder, path_in_copy
 from ..inputs.request import Request
 from ..inputs.spec import ClusterSpec
 from ..remote.client import AgentClient
-from ..remote.group import judge
-from ..runs.events import Notice, Outcome, Problem
-from ..supervisor.supervisor import Supervisor
+from ..remote.failures import judge
+from ..remote.group import AgentGroup
+from ..runs.events import Level, Notice, Outcome, Problem
 from ..textfile import printable
 from ..transport.stream import Unfit
 from .pull_target import PullTarget
-from .transfer import Meter, Piece, amount, batches, files, on_disk, pipeline, some, tell
+from .transfer import Meter, amount, batches, files, on_disk, pipeline, some
 
 
 class _Missing(Unfit):
     """The host has no such path."""
 
 
-async def pull(request: Request[ClusterSpec], path: str, destination: str, supervisor: Supervisor) -> Outcome:
-    agents = supervisor.agents
+async def pull(agents: AgentGroup, path: str, destination: str) -> Outcome:
+    request = agents.request
     destination = os.path.expanduser(destination)
     await on_disk(_check_destination, destination)
     await agents.connect(request.pool.hosts)
-    failures, meter = agents.failures, Meter(agents.emit, "pulling")
+    failures, meter = agents.failures(request.pool.hosts), Meter(agents.emit, "pulling")
     pulls = {client.host: _Pull(request, client, path, destination, meter) for client in agents.alive}
     done, more = await agents.each("pulling", agents.alive, lambda client: pulls[client.host].run())
-    tell(agents.emit, ((host.label, *line) for host in pulls for line in pulls[host].remarks()))
+    agents.tell((host.label, *line) for host in pulls for line in pulls[host].remarks())
     missing = [Problem(host.label, str(error)) for host, error in more if isinstance(error, _Missing)]
     bad = judge(failure for failure in failures + more if not isinstance(failure[1], _Missing))
     gaps = [Problem(host.label, text) for host in done for text in pulls[host].gaps()]
@@ -43,7 +44,7 @@ async def pull(request: Request[ClusterSpec], path: str, destination: str, super
         return Outcome("failed", 1, problems=tuple(missing), cause=f"no host has {path}")
     if missing:
         # No failure: as a rule, only the first rank saves.
-        tell(agents.emit, ((problem.host, "warning", f"there is no {path}") for problem in missing))
+        agents.tell((problem.host, "warning", f"there is no {path}") for problem in missing)
     summary = _summary({host: pulls[host].target for host in done}, destination)
     if bad is None and not gaps:
         return Outcome("succeeded", 0, cause=summary)
@@ -78,7 +79,7 @@ class _Pull:
             try:
                 await on_disk(self.target.open, self._request.folder if from_copy else None)
                 start = 0
-                while page := await self._client.request("pull.page", start=start):
+                while page := await self._client.call(theirs.page, start=start):
                     await self._fetch(await on_disk(self.target.admit, page, start))
                     start += len(page)
                     self._meter.advance(self.target.take_skipped_size(), moved=False)
@@ -87,10 +88,10 @@ class _Pull:
         except OSError as error:
             place = printable(f"{error.filename or self.target.folder}: {error.strerror}")
             raise Unfit(f"cannot write {place}. Clear the way, or name another DEST") from None
-        except (TypeError, ValueError, LookupError, OverflowError, AttributeError) as error:
+        except (ValueError, OverflowError) as error:
             raise Unfit(f"its reply was refused: {printable(str(error))}") from None
 
-    def remarks(self) -> Iterator[tuple[str, str]]:
+    def remarks(self) -> Iterator[tuple[Level, str]]:
         if self._root:
             yield "info" if self._fell_back else "verbose", f"found {self._root}"
         for other in self._others:
@@ -120,27 +121,26 @@ class _Pull:
         inner = await on_disk(path_in_copy, self._path, request.folder)
         if not inner.startswith(("/", "~")) and (request.spec.sync or len(folders) > 1):
             places.insert(0 if request.spec.sync else 1, os.path.join(folders[-1], inner))
-        found = await self._client.request("pull.find", places=places)
-        if found["root"] is None:
+        found = await self._client.call(theirs.find, places=places)
+        if found is None:
             shown = " or ".join(dict.fromkeys(map(os.path.normpath, places)))
             raise _Missing(f"there is no {shown}. Check the path, or name the job's --workdir")
-        self._root = str(found["root"])
-        self._others = [] if request.spec.sync else [str(other) for other in found.get("others", ())]
-        self._fell_back = not request.spec.sync and bool(found["choice"])
-        self._unreadable = [str(path) for path in found["unreadable"]]
-        self._meter.total += int(found["size"])
+        self._root, self._unreadable = found.root, found.unreadable
+        self._others = [] if request.spec.sync else found.others
+        self._fell_back = not request.spec.sync and bool(found.choice)
+        self._meter.total += found.size
         return request.spec.sync or self._fell_back
 
     async def _fetch(self, wanted: dict[int, Entry]) -> None:
         async def fetch(pieces: list[Piece]) -> None:
-            data = await self._client.request("pull.read", pieces=pieces)
+            data = await self._client.call(theirs.read, pieces=pieces)
             await on_disk(self.target.write, pieces, data)
             self._meter.advance(len(data))
 
         if wanted:
             sizes = ((number, entry.size) for number, entry in wanted.items())
             await pipeline(batches(sizes), fetch, len(self._request.pool))
-            changed = await self._client.request("pull.changed", numbers=list(wanted))
+            changed = await self._client.call(theirs.changed, numbers=list(wanted))
             await on_disk(self.target.keep, wanted, changed)
 
 

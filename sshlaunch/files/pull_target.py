@@ -1,6 +1,6 @@
 """The local folder that receives one host's files. Whatever the host replies, nothing is written outside it.
 
-The methods block. They raise OSError for trouble here, and ValueError or TypeError for a reply that is unsound.
+The methods block. They raise OSError for trouble here, and ValueError for a reply that is unsound.
 """
 
 from __future__ import annotations
@@ -9,12 +9,10 @@ import os
 import secrets
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
-from ..agent.tree import FILE, FOLDER, LINK, OURS, Entry, Tree, is_below
+from ..agent.tree import FILE, FOLDER, LINK, OURS, Entry, Piece, Tree, is_below
 from ..textfile import quoted
 from .ignore import IGNORE_FILE
-from .transfer import Piece
 
 
 class PullTarget:
@@ -49,11 +47,11 @@ class PullTarget:
                 self._tree.remove(f"{self._incoming}/{name}")
             self._tree.remove(self._incoming, FOLDER)
 
-    def admit(self, page: Sequence[Any], start: int) -> dict[int, Entry]:
+    def admit(self, page: Sequence[Entry], start: int) -> dict[int, Entry]:
         """Make the folders and links of a page of the host's list. Returns the files to fetch, by number."""
         wanted = {}
-        for number, fields in enumerate(page, start):
-            entry = self._checked(Entry(*fields))
+        for number, listed in enumerate(page, start):
+            entry = self._checked(listed)
             found = self._tree.look(entry.path)
             if entry.kind == FOLDER:
                 self._tree.make_folder(entry.path, entry.mode & 0o777 | 0o700)
@@ -78,12 +76,12 @@ class PullTarget:
             raise ValueError("it sent another number of bytes than was asked for")
         self._tree.write([(self._staged(number), offset, length) for number, offset, length in pieces], data)
 
-    def keep(self, fetched: Mapping[int, Entry], changed: Mapping[str, str]) -> None:
+    def keep(self, fetched: Mapping[int, Entry], changed: Mapping[int, str]) -> None:
         """Give files their names. One that `changed` meanwhile is good only if it still begins with our copy."""
         for number, entry in fetched.items():
             staged = self._staged(number)
-            if str(number) in changed:
-                if changed[str(number)] != self._tree.digest(staged, entry.size) or self._would_lose(
+            if number in changed:
+                if changed[number] != self._tree.digest(staged, entry.size) or self._would_lose(
                     entry, staged
                 ):
                     self.torn.append(_shown(entry))
@@ -107,7 +105,7 @@ class PullTarget:
 
     def _checked(self, entry: Entry) -> Entry:
         """The entry with its path from the destination."""
-        if [type(field) for field in entry] != [str, str, int, int, int, str] or entry.size < 0:
+        if entry.size < 0:
             raise ValueError("it is no list of files")
         if entry.path and not is_below(entry.path):
             raise ValueError(f"the name {quoted(entry.path)} leads out of {self.folder}")

@@ -12,19 +12,20 @@ import weakref
 import zlib
 from collections.abc import Collection
 
-from ..agent.tree import Entry
+from ..agent.tree import Entry, Piece
 from ..errors import InputError
 from ..inputs.copy import path_in_copy
 from ..inputs.request import Request
 from ..inputs.spec import ClusterSpec, JobSpec
 from ..remote.client import AgentClient
+from ..runs.background import in_thread
 from ..runs.events import Emit, Notice, Progress
 from ..textfile import excerpt, printable, quoted
 from ..transport.prompts import Prompter
 from ..transport.stream import Unfit
 from .ignore import IGNORE_FILE
 from .project import Project
-from .transfer import Meter, Piece, amount, files
+from .transfer import Meter, amount, files
 
 _LIMIT_VARIABLE, _LIMIT_MB = "SSHLAUNCH_SYNC_LIMIT", 1000
 # What a file counts as at least, so that a data set of tiny files is huge too.
@@ -58,10 +59,10 @@ class Snapshot:
             meter.advance(size)
 
         try:
-            self._project = await asyncio.to_thread(Project, self._request.folder, self._runs_folder, on_step)
+            self._project = await in_thread(Project, self._request.folder, self._runs_folder, on_step)
             # Or the question about a forgotten data set would come only after all of it has been read.
             await self.approve(self._project.unseen)
-            await asyncio.to_thread(self._seal)
+            await in_thread(self._seal)
         finally:
             over.set()
             self._emit(Progress(""))
@@ -74,7 +75,7 @@ class Snapshot:
         size = amount(sum(entry.size for entry in entries))
         facts = f"--sync would send {size} in {files(len(entries))}. The biggest:\n{_biggest(entries)}"
         cure = f"List what the hosts do not need in {IGNORE_FILE}"
-        answer = await asyncio.to_thread(self._prompter.confirm, f"{facts}\n{cure}. Send it all?")
+        answer = await in_thread(self._prompter.confirm, f"{facts}\n{cure}. Send it all?")
         if answer is None:
             raise InputError(f"{facts}\n{cure}, or allow it with {_LIMIT_VARIABLE}={math.ceil(weight / 1e6)}")
         if not answer:

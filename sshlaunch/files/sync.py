@@ -6,54 +6,47 @@ import contextlib
 import math
 import os
 import secrets
-import weakref
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
-from ..agent.tree import OURS, Entry
-from ..agent.wire import CHUNK, Message
-from ..hosts import Host
-from ..inputs.request import Request
-from ..inputs.spec import ClusterSpec
-from ..remote.client import AgentClient, Lost
-from ..remote.group import AgentGroup
-from ..supervisor.supervisor import Supervisor
-from ..transport.stream import Unfit
+from ..agent import sync as theirs
+from ..agent.tree import OURS, Entry, Piece
+from ..agent.wire import CHUNK
+from ..remote.client import AgentClient
+from ..remote.failures import Failure
+from ..remote.group import CALL_LIMIT, AgentGroup
+from ..runs.events import Level
+from ..transport.stream import Lost, Unfit
 from .snapshot import Snapshot, changed_here
-from .transfer import Meter, Piece, amount, batches, files, on_disk, pipeline, some, tell
+from .transfer import Meter, amount, batches, files, on_disk, pipeline, some
 
 _T = TypeVar("_T")
-# Seconds for a step that touches only a few files. Comparing and sending take as long as they take.
-_QUICK = 90.0
-_shipments: weakref.WeakKeyDictionary[Supervisor, Snapshot] = weakref.WeakKeyDictionary()
 
 
-async def sync(
-    supervisor: Supervisor, request: Request[ClusterSpec], clients: Sequence[AgentClient]
-) -> list[tuple[Host, Exception]]:
-    """Returns the hosts that did not get the files. On the others, they stay as they are until the run ends."""
-    if supervisor not in _shipments:
-        runs_folder = os.path.dirname(supervisor.log_dir or "")
-        _shipments[supervisor] = Snapshot(request, runs_folder, supervisor.emit, supervisor.prompter)
-    snapshot = _shipments[supervisor]
-    delivery = _Delivery(supervisor.agents, request, snapshot)
-    return await delivery.run([client for client in clients if client not in snapshot.served])
+async def sync_project(
+    agents: AgentGroup, snapshot: Snapshot, clients: Sequence[AgentClient]
+) -> list[Failure]:
+    """Returns the hosts that did not get the files. On the others, they stay as they are while their agents live."""
+    return await _Delivery(agents, snapshot).run(
+        [client for client in clients if client not in snapshot.served]
+    )
 
 
 class _Delivery:
-    def __init__(self, agents: AgentGroup, request: Request[ClusterSpec], snapshot: Snapshot) -> None:
+    def __init__(self, agents: AgentGroup, snapshot: Snapshot) -> None:
         self._agents = agents
-        self._request = request
+        self._request = agents.request
         self._snapshot = snapshot
         self._meter = Meter(agents.emit, "syncing")
-        self._failures: list[tuple[Host, Exception]] = []
+        self._failures: list[Failure] = []
+        self._roles: dict[AgentClient, theirs.Role] = {}
         # Hosts whose folder is stale, or was, and the numbers of the files that each lacked.
         self._needed: dict[AgentClient, list[int]] = {}
-        self._ready: dict[AgentClient, Message] = {}
+        self._ready: dict[AgentClient, theirs.Ready] = {}
 
-    async def run(self, clients: list[AgentClient]) -> list[tuple[Host, Exception]]:
-        roles = await self._visit(clients)
+    async def run(self, clients: list[AgentClient]) -> list[Failure]:
+        roles = self._roles = await self._visit(clients)
         leaders = [client for client in roles if roles[client] == "lead"]
         followers = [client for client in roles if roles[client] == "follow"]
         if leaders:
@@ -69,14 +62,14 @@ class _Delivery:
         if followers:
             await self._snapshot.prepare()
             await self._each("syncing", followers, self._follow)
-        await self._agents.each("syncing", leaders, lambda client: client.request("sync.leave"), _QUICK)
+        await self._agents.each("syncing", leaders, lambda client: client.call(theirs.leave), CALL_LIMIT)
         failed = {host for host, _ in self._failures}
         served = {client: role for client, role in roles.items() if client.host not in failed}
         self._snapshot.served.update(served)
         lines = (
             (client.label, *line) for client, role in served.items() for line in self._describe(client, role)
         )
-        tell(self._agents.emit, lines)
+        self._agents.tell(lines)
         return self._failures
 
     def _entries(self, numbers: Iterable[int]) -> list[Entry]:
@@ -95,14 +88,15 @@ class _Delivery:
             except Unfit as error:
                 # The agent may live on, as in `exec`, and must not keep other launches waiting.
                 with contextlib.suppress(Unfit, Lost):
-                    await client.request("sync.release")
+                    if client in self._roles:
+                        await client.call(theirs.unlock)
                 raise Unfit(f"cannot sync to {self._request.folder_on(client.host)}: {error}") from None
 
         results, failures = await self._agents.each(doing, clients, attempt, limit)
         self._failures += failures
         return {client: results[client.host] for client in clients if client.host in results}
 
-    async def _visit(self, clients: list[AgentClient]) -> dict[AgentClient, str]:
+    async def _visit(self, clients: list[AgentClient]) -> dict[AgentClient, theirs.Role]:
         request, token = self._request, secrets.token_hex(8)
         if request.selection.route == "local" and all(
             request.folder_on(client.host) == request.folder for client in clients
@@ -110,51 +104,51 @@ class _Delivery:
             return dict.fromkeys(clients, "source")
         mode = (await on_disk(os.stat, request.folder)).st_mode & 0o777
 
-        async def visit(client: AgentClient) -> Any:
+        async def visit(client: AgentClient) -> theirs.Role:
             folder = request.folder_on(client.host)
             try:
-                return await client.request("sync.visit", folder=folder, mode=mode, token=token)
+                return await client.call(theirs.visit, folder=folder, mode=mode, token=token)
             except Unfit as error:
                 raise Unfit(f"{error}. Name another folder with --workdir") from None
 
         named = request.spec.workdir or any(client.host.workdir for client in clients)
         async with _marked(Path(request.folder, f"{OURS}-{token}")) if named else contextlib.nullcontext():
-            return await self._each("syncing", clients, visit, _QUICK)
+            return await self._each("syncing", clients, visit, CALL_LIMIT)
 
     async def _compare(self, client: AgentClient) -> None:
         listing = self._snapshot.listing
         await pipeline(
             range(0, len(listing), CHUNK),
-            lambda offset: client.request("sync.listing", listing[offset : offset + CHUNK], offset=offset),
+            lambda offset: client.call(theirs.listing, offset=offset, data=listing[offset : offset + CHUNK]),
             len(self._request.pool),
         )
         await self._begin(client, keep_locked=False)
 
     async def _follow(self, client: AgentClient) -> None:
         # Where the first host of a disk has failed, the next one takes over.
-        if not await client.request("sync.follow"):
+        if not await client.call(theirs.follow):
             await self._compare(client)
             if client in self._needed:
                 await self._update(client)
 
     async def _begin(self, client: AgentClient, *, keep_locked: bool) -> None:
-        reply = await client.request("sync.begin", keep_locked=keep_locked)
-        if reply["state"] == "busy":
-            changes = some(reply["changes"], reply["count"])
+        reply = await client.call(theirs.begin, keep_locked=keep_locked)
+        if isinstance(reply, theirs.Busy):
+            changes = some(reply.changes, reply.total)
             raise Unfit(
                 f"a run that is still alive uses it, and this one would change {changes}"
                 "\nWait for that run or stop it, or give this one a folder of its own with --workdir"
             )
-        if reply["state"] == "ready":
+        if isinstance(reply, theirs.Ready):
             self._needed.pop(client, None)
             self._ready[client] = reply
         else:
-            self._needed[client] = reply["needed"]
+            self._needed[client] = reply.needed
 
     async def _update(self, client: AgentClient) -> None:
         async def send(pieces: list[Piece]) -> None:
             data = await on_disk(self._snapshot.read, pieces)
-            await client.request("sync.put", data, pieces=pieces)
+            await client.call(theirs.put, pieces=pieces, data=data)
             self._meter.advance(len(data))
 
         # Another launch may have done the work by now.
@@ -162,12 +156,12 @@ class _Delivery:
         if client in self._needed:
             sizes = ((number, self._snapshot.entries[number].size) for number in self._needed[client])
             await pipeline(batches(sizes), send, len(self._needed))
-            reply = await client.request("sync.commit")
-            if reply["state"] == "differs":
-                raise changed_here(reply["path"])
+            reply = await client.call(theirs.commit)
+            if isinstance(reply, theirs.Differs):
+                raise changed_here(reply.path)
             self._ready[client] = reply
 
-    def _describe(self, client: AgentClient, role: str) -> Iterator[tuple[str, str]]:
+    def _describe(self, client: AgentClient, role: str) -> Iterator[tuple[Level, str]]:
         folder, reply = self._request.folder_on(client.host), self._ready.get(client)
         if role == "source":
             yield "info", f"nothing to sync: {folder} is this very folder"
@@ -176,13 +170,13 @@ class _Delivery:
         else:
             sent = self._entries(self._needed.get(client, ()))
             done = [f"sent {files(len(sent))} ({amount(sum(e.size for e in sent))})"] if sent else []
-            done += [f"removed {files(reply['removed'])}"] if reply["removed"] else []
+            done += [f"removed {files(reply.removed)}"] if reply.removed else []
             state = "is synced" if client in self._needed else "is up to date"
             yield "info", f"{folder} {state}{': ' * bool(done)}{', '.join(done)}"
-            if reply["kept"]:
+            if reply.kept:
                 why = "left as they are, because --sync did not put them there or they were changed there"
-                yield "warning", f"{why}: {some(reply['kept'])}. Delete them there to get yours"
-            if not reply["locked"]:
+                yield "warning", f"{why}: {some(reply.kept)}. Delete them there to get yours"
+            if not reply.locked:
                 yield "warning", f"the disk of {folder} has no locks: do not sync there while a run is alive"
 
 

@@ -8,16 +8,16 @@ import time
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from typing import ParamSpec, TypeVar
 
+from ..agent.tree import Piece
 from ..agent.wire import CHUNK
-from ..hosts import fold
-from ..runs.events import Emit, Notice, Progress
-from ..textfile import excerpt, printable
+from ..runs.background import in_thread
+from ..runs.events import Emit, Progress
+from ..textfile import excerpt
 
 _T = TypeVar("_T")
 _P = ParamSpec("_P")
-# A file's number, an offset and a length.
-Piece = tuple[int, int, int]
 
+_DISK_PATIENCE = 2.0
 _PIECES_IN_BATCH = 256
 # Batches that may be on their way for all hosts together, and for one.
 _IN_FLIGHT, _MOST_IN_FLIGHT = 128, 16
@@ -60,13 +60,13 @@ async def pipeline(items: Iterable[_T], action: Callable[[_T], Awaitable[object]
 
 
 async def on_disk(function: Callable[_P, _T], *args: _P.args, **kwargs: _P.kwargs) -> _T:
-    """As `asyncio.to_thread`, but a cancelled caller waits for the end, so that it can clean up after it."""
-    work = asyncio.ensure_future(asyncio.to_thread(function, *args, **kwargs))
+    """As `in_thread`, but a cancelled caller waits a moment for the end, so that it can clean up after it."""
+    work = in_thread(function, *args, **kwargs)
     try:
         return await asyncio.shield(work)
     except asyncio.CancelledError:
         with contextlib.suppress(Exception):
-            await work
+            await asyncio.wait_for(work, _DISK_PATIENCE)
         raise
 
 
@@ -90,15 +90,6 @@ class Meter:
             of = f" of {amount(self.total)}" if self.total else ""
             rate = amount(self._moved / max(now - self._began, 0.1))
             self._emit(Progress(f"{self._doing}: {amount(self._done)}{of}, {rate}/s"))
-
-
-def tell(emit: Emit, lines: Iterable[tuple[str, str, str]]) -> None:
-    """Each line is a host, a level and a text. Hosts with the same line share it."""
-    groups: dict[tuple[str, str], list[str]] = {}
-    for label, level, text in lines:
-        groups.setdefault((level, text), []).append(label)
-    for (level, text), labels in groups.items():
-        emit(Notice(level, printable(f"{fold(labels)}: {text}")))
 
 
 def amount(size: float) -> str:

@@ -8,7 +8,7 @@ import shlex
 import shutil
 from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass
-from typing import Generic, TypeVar
+from typing import Generic, Literal, TypeVar
 
 from .. import hosts
 from ..errors import InputError
@@ -21,6 +21,8 @@ from .spec import ClusterSpec, JobSpec, as_tuple
 
 _Spec_co = TypeVar("_Spec_co", bound=ClusterSpec, covariant=True)
 _S = TypeVar("_S", bound=ClusterSpec)
+# A line for the user, with its level.
+Note = tuple[Literal["info", "warning"], str]
 
 
 @dataclass(frozen=True, repr=False)
@@ -29,8 +31,7 @@ class Request(Generic[_Spec_co]):
     selection: HostSelection
     folder: str
     layers: variables.Layers
-    # Each is a level ("info" or "warning") and a line for the user.
-    notes: tuple[tuple[str, str], ...]
+    notes: tuple[Note, ...]
 
     @property
     def pool(self) -> ResourcePool:
@@ -71,7 +72,7 @@ def read_request(spec: _S, more_env_files: tuple[str, ...] = ()) -> Request[_S]:
     if selection.route == "ssh":
         _check_ssh_files(spec)
     layers = variables.read_layers(spec, os.environ, more_env_files)
-    notes = [("warning", text) for text in selection.pool.warnings]
+    notes: list[Note] = [("warning", text) for text in selection.pool.warnings]
     notes += [("info", selection.note)] if selection.note else []
     notes += [("info", f"reading variables from {path}") for path in more_env_files]
     return Request(spec, selection, _current_folder(), layers, tuple(notes))

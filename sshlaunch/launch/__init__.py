@@ -12,7 +12,8 @@ from typing import Any
 from .. import scripts
 from ..errors import InputError
 from ..files.pull import pull
-from ..inputs.request import JobRequest, as_words, read_job, read_request
+from ..inputs.launchers import LAUNCHERS
+from ..inputs.request import JobRequest, Note, as_words, read_job, read_request
 from ..inputs.secrets import stored_arguments
 from ..inputs.spec import ClusterSpec, CommandSpec, FunctionSpec, JobOptions, JobSpec
 from ..plan.facts import Findings
@@ -36,7 +37,7 @@ def start_job(
         "kind": "job",
         "program": str(spec.training_script),
         "args": stored_arguments(request.args),
-        "launcher": spec.launcher,
+        "launcher": "direct" if spec.preload and LAUNCHERS[spec.launcher].uses_torchrun else spec.launcher,
         "hosts": list(request.pool),
     }
     style = Style(shown_ranks=frozenset() if on_up else request.shown_ranks)
@@ -61,7 +62,7 @@ def start_check(
     spec = JobSpec("all_reduce.py", launcher="direct", hang_timeout=_CHECK_PATIENCE, **values)
     request = read_job(spec, scripts.source("all_reduce"))
     if request.selection.route == "local":
-        alone = ("info", "no hosts are named, so this checks only this machine. -H FILE names them")
+        alone: Note = ("info", "no hosts are named, so this checks only this machine. -H FILE names them")
         request = dataclasses.replace(request, notes=(*request.notes, alone))
     return Run(
         request, functools.partial(run_check, request, program, findings, show), None, Style(frozenset())
@@ -83,4 +84,4 @@ def start_command(spec: CommandSpec) -> Run:
 
 def start_pull(spec: ClusterSpec, path: str, destination: str) -> Run:
     request = read_request(spec)
-    return Run(request, functools.partial(pull, request, path, destination), None)
+    return Run(request, lambda supervisor: pull(supervisor.agents, path, destination), None)

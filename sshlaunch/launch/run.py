@@ -4,24 +4,28 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import dataclasses
 import functools
 import signal
+import sys
 import threading
 import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from ..diagnosis import explain as diagnosis
-from ..errors import SshlaunchError
+from ..diagnosis.explain import Report, explain
+from ..errors import InputError, SshlaunchError
 from ..inputs.request import Request
 from ..inputs.spec import ClusterSpec
 from ..report.console import Console, Style
 from ..report.reporter import Reporter
 from ..runs import control
-from ..runs.events import Notice, Outcome
+from ..runs.background import Background
+from ..runs.events import INTERNAL_ERROR, Notice, Outcome
 from ..runs.folder import RunFolder
 from ..runs.results import RankResult, RunResult
 from ..supervisor.supervisor import Supervisor, Work
+from ..transport.prompts import Prompter
 from . import signals
 
 
@@ -39,14 +43,12 @@ class Run:
         spec = request.spec
         self.folder = RunFolder.new(spec.log_dir)
         self._stored = None if about is None else self.folder
-        self._console = Console(style or Style(), quiet=spec.quiet, verbose=spec.verbose)
+        self._background = background = Background()
+        self._console = Console(style or Style(), background, quiet=spec.quiet, verbose=spec.verbose)
         self._held = contextlib.ExitStack()
+        self._control = None
         try:
-            # Before the record appears, or the run would be seen with no sign of life.
-            listening = control.listening(self.folder.control)
-            self._control = self._held.enter_context(listening) if self._stored else None
-            announce = on_up and functools.partial(on_up, self.folder.run_id)
-            self._reporter = Reporter(self._console, self._stored, about or {}, announce)
+            self._open_folder(about or {}, on_up)
         except BaseException:
             self._held.close()
             self._console.close(lambda: None)
@@ -54,17 +56,23 @@ class Run:
         for level, text in request.notes:
             self._reporter.emit(Notice(level, text))
         log_dir = str(self._stored.path) if self._stored else None
-        emit, hush = self._reporter.emit, self._console.hush
-        self._supervisor = Supervisor(request, self.folder.run_id, log_dir, work, emit, hush)
-        self._supervisor.on_stop_order = functools.partial(self.deliver, signal.SIGTERM)
-        self._outcome: Outcome
-        self._error: BaseException | None = None
+        prompter = Prompter(self._console.hush)
+        self._supervisor = Supervisor(
+            request,
+            self.folder.run_id,
+            log_dir,
+            self._reporter.emit,
+            prompter,
+            background,
+            self._console.hurry,
+        )
+        self._outcome = Outcome("internal", INTERNAL_ERROR)
+        self._error: SshlaunchError | None = None
         self.summary = ""
         self._over = threading.Event()
-        self._thread = threading.Thread(target=self._conduct, name="sshlaunch-supervisor", daemon=True)
         # The agents would clean up without us, but the program should not end before they have.
         atexit.register(self._stop_at_exit)
-        self._thread.start()
+        self._thread = background.thread("supervisor", functools.partial(self._conduct, work))
 
     @property
     def over(self) -> bool:
@@ -75,7 +83,8 @@ class Run:
             text = "Ctrl-Z is declined: the hosts would take a suspended supervisor for a dead one"
             self._reporter.emit(Notice("warning", text))
             return
-        self._console.impatient |= number in signals.STOPPING
+        if number in signals.STOPPING:
+            self._console.hurry()
         self._supervisor.deliver(number)
 
     def wait(self, timeout: float | None = None) -> list[signal.Signals]:
@@ -119,23 +128,60 @@ class Run:
             attempts=len(outcome.attempts),
         )
 
-    def _conduct(self) -> None:
+    def _open_folder(self, about: Mapping[str, Any], on_up: Callable[[str], None] | None) -> None:
+        """A run that is about to detach starts only if `stop` will be able to find it."""
+        trouble = None
         try:
-            self._outcome = self._supervisor.run(self._control)
-            report = diagnosis.explain(self._outcome, self._stored)
-            self.summary = report.summary
-        except BaseException as error:
-            self._error = error
-            self._outcome = Outcome("unfit", 2 if isinstance(error, SshlaunchError) else 1)
-            report = diagnosis.Report(str(error), str(error))
+            # Before the record appears, or the run would be seen with no sign of life.
+            if self._stored:
+                self._control = self._held.enter_context(control.listening(self.folder.control))
+        except OSError as error:
+            trouble = error
+        announce = on_up and functools.partial(on_up, self.folder.run_id)
+        self._reporter = Reporter(self._console, self._stored, about, self._background, announce)
+        if trouble := trouble or self._reporter.unlisted:
+            place = trouble.filename or self.folder.control.parent.parent
+            text = (
+                f"`sshlaunch stop` could not find this run, as {place} cannot be written: {trouble.strerror}"
+            )
+            if on_up:
+                self._reporter.discard()
+                raise InputError(f"{text}. Make room there, or point XDG_STATE_HOME at another folder")
+            self._reporter.emit(Notice("warning", text))
+
+    def _conduct(self, work: Work) -> None:
+        guard = functools.partial(self._background.guard, "the supervisor")
+        try:
+            with guard():
+                try:
+                    self._outcome = self._supervisor.run(work, self._control)
+                except SshlaunchError as error:
+                    self._error, self._outcome = error, Outcome("unfit", 2)
+            with guard():
+                report = self._report()
+                # An error is the caller's to show, and a bug must not depend on the console, where it may be.
+                self._reporter.close(self._outcome, report, show=not (self._error or self._outcome.bug))
+            if self._background.bug.done():
+                report = self._report()
+                print(f"sshlaunch: {report.text}", file=sys.stderr)
         finally:
-            try:
-                # An error is the caller's to show.
-                self._reporter.close(self._outcome, report, show=self._error is None)
-            finally:
-                self._held.close()
-                atexit.unregister(self._stop_at_exit)
-                self._over.set()
+            self._held.close()
+            atexit.unregister(self._stop_at_exit)
+            self._over.set()
+
+    def _report(self) -> Report:
+        """A bug, whenever it came, takes the place of any other ending."""
+        if not self._background.bug.done():
+            with self._background.guard("the report"):
+                report = (
+                    Report(*[str(self._error)] * 2) if self._error else explain(self._outcome, self._stored)
+                )
+        if self._background.bug.done():
+            changes: dict[str, Any] = {"reason": "internal", "returncode": INTERNAL_ERROR, "culprit": None}
+            self._outcome = dataclasses.replace(self._outcome, bug=self._background.bug.result(), **changes)
+            self._error, report = None, explain(self._outcome, self._stored)
+        self.summary = report.summary
+        return report
 
     def _stop_at_exit(self) -> None:
         # Not in a forked child, which has this hook but not the thread.

@@ -8,7 +8,7 @@ from ..hosts import Host, fold
 from ..inputs import slips
 from ..inputs.spec import GroupSpec
 from .facts import Facts, device_list
-from .plan import slots_of
+from .placement import slots_of
 
 
 def problems(
@@ -29,6 +29,8 @@ def problems(
             "module": f"{python} finds no module {program} from {found.folder}. Check the name and --python",
             "program": f"there is no executable {program}. {mode}",
         }[kind]
+    if found.scratch_problem is not None:
+        yield found.scratch_problem
     if needs_torch and found.torch is None:
         others = f" These have it: {', '.join(found.other_pythons)}" if found.other_pythons else ""
         yield f"{python} has no torch. Install it there, or choose another with --python or --setup.{others}"

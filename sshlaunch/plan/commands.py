@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from ..agent.protocol import AgentInfo
 from ..inputs.launchers import LAUNCHERS, LOCAL_RANK
 from ..inputs.spec import JobSpec
-from .facts import AgentInfo, Rendezvous
+from .facts import Rendezvous
 
 
 def rank_command(

@@ -6,9 +6,9 @@ import os
 import sys
 from collections.abc import Mapping
 
+from ..agent.protocol import AgentInfo
 from ..hosts import Host
 from ..inputs.variables import Layers
-from .facts import AgentInfo
 
 
 def chosen_environment(layers: Layers, host: Host, info: AgentInfo) -> dict[str, str]:

@@ -6,47 +6,18 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from ..agent.gpus import Gpu
+from ..agent.probe import Inspection
+from ..agent.protocol import AgentInfo
+
 
 class Unknown(str):
     """Stands for a fact in a dry run, which asks no host. Its text describes what is missing."""
 
 
 @dataclass(frozen=True)
-class AgentInfo:
-    """What the agent says as it starts."""
-
-    hostname: str
-    python: str
-    python_version: tuple[int, ...]
-    environ: Mapping[str, str] = field(repr=False)
-    nccl_conf: frozenset[str]
-    # Each (interface, address), in the kernel's order.
-    interfaces: tuple[tuple[str, str], ...]
-    # A private folder that goes when the agent does.
-    scratch: str
-    # What a later agent on the host needs in order to find this one.
-    identity: Mapping[str, object] = field(default_factory=dict)
-
-    def interface_of(self, address: str) -> str | None:
-        return next((name for name, own in self.interfaces if own == address), None)
-
-
-@dataclass(frozen=True)
-class Inspection:
-    """The host as the ranks would see it."""
-
-    folder: str
-    folder_exists: bool
-    program_found: bool
-    checksum: int | None
-    torch: str | None
-    other_pythons: list[str]
-    gpus: int
-
-
-@dataclass(frozen=True)
 class Facts:
-    info: AgentInfo
+    info: AgentInfo = field(repr=False)
     inspection: Inspection
     # The variables that the user's choices add to the login environment.
     env: Mapping[str, str] = field(repr=False)
@@ -75,10 +46,10 @@ class HostFindings:
     torch: str | None
     cuda: str | None
     nccl: str | None
-    gpus: list[dict[str, Any]]
-    shm: list[int] | None
+    gpus: list[Gpu]
+    shm: tuple[int, int] | None
     memlock: int | None
-    disk: list[int] | None
+    disk: tuple[int, int] | None
     clock_skew: float
     interface: str | None = None
 

@@ -8,19 +8,14 @@ import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+from ..agent.protocol import Rank
 from ..hosts import Host
 from ..inputs.launchers import launcher_of
 from ..inputs.request import JobRequest
 from . import commands
 from .environment import unless_set
 from .facts import Facts, Rendezvous, Unknown
-
-
-@dataclass(frozen=True)
-class Rank:
-    rank: int
-    command: list[str]
-    env: Mapping[str, str]
+from .placement import Placement
 
 
 @dataclass(frozen=True)
@@ -32,7 +27,7 @@ class Node:
     env: Mapping[str, str] = field(repr=False)
     ranks: tuple[Rank, ...]
     # What starts the ranks. With None, the agent does.
-    launcher: list[str] | None = None
+    launcher: tuple[str, ...] | None = None
     # Texts to write on the host first, by path.
     files: Mapping[str, str] = field(default_factory=dict, repr=False)
 
@@ -56,50 +51,23 @@ class Plan:
         """Each rank's host label."""
         return {rank.rank: node.host.label for node in self.nodes for rank in node.ranks}
 
-
-@dataclass(frozen=True)
-class NodeAssignment:
-    """One node of the job. It has no facts where another supervisor starts it."""
-
-    slots: int
-    host: Host | None = None
-    facts: Facts | None = None
-
-
-def slots_of(host: Host, facts: Facts) -> int:
-    visible, granted = facts.visible_devices, facts.info.environ.get("SLURM_GPUS_ON_NODE", "")
-    gpus = (
-        len(visible)
-        if visible is not None
-        else int(granted)
-        if granted.isdecimal()
-        else facts.inspection.gpus
-    )
-    return host.slots or gpus or 1
-
-
-def seats_for(request: JobRequest, facts: Mapping[Host, Facts]) -> list[NodeAssignment]:
-    """The job's nodes in the order of their node ranks."""
-    ours = [NodeAssignment(slots_of(host, facts[host]), host, facts[host]) for host in request.pool.hosts]
-    layout = request.selection.layout
-    if layout is None:
-        return ours
-    return [
-        ours[0] if node_rank == layout.node_rank else NodeAssignment(slots or ours[0].slots)
-        for node_rank, slots in enumerate(layout.slots)
-    ]
+    @functools.cached_property
+    def ranks_on(self) -> dict[str, frozenset[int]]:
+        """By host label, in the order of the nodes."""
+        return {node.host.label: frozenset(rank.rank for rank in node.ranks) for node in self.nodes}
 
 
 def make_plan(
     request: JobRequest,
-    seats: Sequence[NodeAssignment],
+    placement: Placement,
+    facts: Mapping[Host, Facts],
     rendezvous: Rendezvous,
     run_id: str,
     attempt: int = 0,
 ) -> Plan:
-    job = _Planner(request, [seat.slots for seat in seats], rendezvous, run_id, attempt)
+    job = _Planner(request, [node.slots for node in placement], rendezvous, run_id, attempt)
     nodes = [
-        job.node(index, seat.host, seat.facts) for index, seat in enumerate(seats) if seat.host and seat.facts
+        job.node(index, node.host, facts[node.host]) for index, node in enumerate(placement) if node.host
     ]
     spec = request.spec
     # The hook shows in PYTHONPATH until a Python removes it, so other programs get it only when it is needed.
@@ -160,7 +128,7 @@ class _Planner:
         ranks = [
             Rank(
                 self.first_ranks[node_rank] + local_rank,
-                commands.rank_command(request.spec, info.python, script, args, local_rank, slots),
+                tuple(commands.rank_command(request.spec, info.python, script, args, local_rank, slots)),
                 self._rank_variables(node_rank, local_rank, info.scratch),
             )
             for local_rank in range(slots)
@@ -180,7 +148,7 @@ class _Planner:
                 **self._node_variables(node_rank),
             },
             ranks=tuple(ranks),
-            launcher=[*(layout.wrapper if layout else ()), *torchrun] if uses_torchrun else None,
+            launcher=(*(layout.wrapper if layout else ()), *torchrun) if uses_torchrun else None,
             files={path: text for path, text in texts.items() if text is not None},
         )
 

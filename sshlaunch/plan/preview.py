@@ -5,13 +5,16 @@ from __future__ import annotations
 import sys
 from typing import Any
 
+from ..agent.probe import Inspection
+from ..agent.protocol import AgentInfo
 from ..hosts import Host
 from ..inputs.request import JobRequest
 from ..inputs.secrets import shown_environment
 from . import commands
 from .environment import chosen_environment
-from .facts import AgentInfo, Facts, Inspection, Rendezvous, Unknown
-from .plan import Node, make_plan, script_and_arguments, seats_for
+from .facts import Facts, Rendezvous, Unknown
+from .placement import place
+from .plan import Node, make_plan, script_and_arguments
 
 _SCRATCH = Unknown("<temporary folder>")
 _RUN_ID = Unknown("<run id>")
@@ -27,8 +30,9 @@ def preview(request: JobRequest) -> tuple[dict[str, Any], list[str]]:
     )
     if layout is not None:
         rendezvous = Rendezvous(layout.master, layout.port)
-    seats = seats_for(request, {host: _assumed(request, host) for host in hosts})
-    plan = make_plan(request, seats, rendezvous, _RUN_ID)
+    facts = {host: _assumed(request, host) for host in hosts}
+    placement = place(request.selection, facts)
+    plan = make_plan(request, placement, facts, rendezvous, _RUN_ID)
     complete = all(host.slots for host in hosts)
     script, args = script_and_arguments(request, _SCRATCH)
 
@@ -60,7 +64,7 @@ def preview(request: JobRequest) -> tuple[dict[str, Any], list[str]]:
         }
 
     return {
-        "world_size": sum(seat.slots for seat in seats) if complete else None,
+        "world_size": sum(node.slots for node in placement) if complete else None,
         "args": [None if isinstance(word, Unknown) else word for word in args],
         "nodes": [describe(node) for node in plan.nodes],
     }, rank_command(plan.nodes[0])
@@ -69,5 +73,5 @@ def preview(request: JobRequest) -> tuple[dict[str, Any], list[str]]:
 def _assumed(request: JobRequest, host: Host) -> Facts:
     python = request.python_on(host) or sys.executable
     info = AgentInfo(host.name, python, (), {}, frozenset(), (), _SCRATCH)
-    inspection = Inspection(request.folder_on(host), True, True, None, None, [], 0)
+    inspection = Inspection(request.folder_on(host))
     return Facts(info, inspection, chosen_environment(request.layers, host, info))

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
+from ..agent.protocol import AgentInfo, Rank
 from ..hosts import Host
 from ..inputs.request import Request
 from ..inputs.spec import ClusterSpec
 from .environment import chosen_environment
-from .facts import AgentInfo
-from .plan import Node, Plan, Rank
+from .plan import Node, Plan
 
 
 def command_plan(
@@ -20,7 +20,7 @@ def command_plan(
     for index, host in enumerate(request.pool.hosts):
         if host in places:
             info, folder = places[host]
-            rank = Rank(index, [info.environ.get("SHELL") or "/bin/sh", "-c", command], {})
+            rank = Rank(index, (info.environ.get("SHELL") or "/bin/sh", "-c", command), {})
             env = chosen_environment(request.layers, host, info)
             nodes.append(Node(host, index, info.python, folder, env, (rank,)))
     return Plan(tuple(nodes))

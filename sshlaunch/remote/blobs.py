@@ -1,33 +1,34 @@
-"""Moving a large value to or from an agent's private folder, a chunk to a request."""
+"""Moving a large value to or from an agent's private folder, a chunk to a call."""
 
 from __future__ import annotations
 
 import asyncio
 from collections.abc import Awaitable, Callable
 
+from ..agent import blobs
 from ..agent.wire import CHUNK
 from .client import AgentClient
 
-# Requests under way at once, so that a client's delay is not paid for each chunk.
+# Calls under way at once, so that a network's delay is not paid for each chunk.
 _IN_FLIGHT = 4
 
 
 async def put(client: AgentClient, name: str, data: bytes) -> None:
     path = f"{client.info.scratch}/{name}"
     await _chunks(
-        len(data), lambda at: client.request("blobs.write", data[at : at + CHUNK], path=path, offset=at)
+        len(data), lambda at: client.call(blobs.write, path=path, offset=at, data=data[at : at + CHUNK])
     )
 
 
 async def get(client: AgentClient, name: str) -> bytearray | None:
     path = f"{client.info.scratch}/{name}"
-    size = await client.request("blobs.size", path=path)
+    size = await client.call(blobs.size, path=path)
     if size is None:
         return None
     data = bytearray(size)
 
     async def read(at: int) -> None:
-        data[at : at + CHUNK] = await client.request("blobs.read", path=path, offset=at)
+        data[at : at + CHUNK] = await client.call(blobs.read, path=path, offset=at)
 
     await _chunks(size, read)
     return data

@@ -1,69 +1,62 @@
-"""The supervisor's end of one agent. Two threads do the blocking, so that the loop never has to."""
+"""The supervisor's end of one agent: who it is, the calls that it has yet to answer, and whether it lives."""
 
 from __future__ import annotations
 
 import asyncio
-import contextlib
-import functools
 import itertools
-import queue
 import threading
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Concatenate, ParamSpec, TypeVar, overload
 
-from ..agent import wire
+from ..agent import codec, health, protocol
+from ..agent.serve import Agent
 from ..errors import SshlaunchError
 from ..hosts import Host
-from ..plan.facts import AgentInfo
-from ..transport import bootstrap
-from ..transport.stream import Abort, Offline, Stream, Unfit, Unreachable
+from ..runs.background import Background
+from ..runs.events import ConnectionLost
+from ..textfile import last_lines
+from ..transport.stream import Lost, Unfit
+from .connection import Connection, Dial
 
-# Runs on the client's thread. It is given a function to call once it has a shell, with the seconds that the agent
-# then has to say hello. Returns the stream, and the first bytes of the agent's frames.
-Dial = Callable[[Abort, Callable[[float], None]], tuple[Stream, bytes]]
-
-
-class Lost(SshlaunchError):
-    """The agent was there, and is no longer."""
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
+# What an agent tells without being asked.
+News = protocol.AttemptNews | protocol.Output | protocol.Terminated | ConnectionLost
 
 
 class AgentClient:
-    """Its methods belong to the loop's thread, but for `send` and `acknowledge`."""
+    """It knows nothing of streams or threads. Its methods belong to the loop, but for `send` and `acknowledge`."""
 
     def __init__(
         self,
         host: Host,
         dial: Dial,
         window: int,
-        on_message: Callable[[AgentClient, wire.Message, bytes], None],
+        background: Background,
+        on_news: Callable[[AgentClient, News], None],
     ) -> None:
         self.host = host
+        self.label = host.label
+        # For how long it has not been heard, and what its last beat said that it was waiting for.
         self.silence = 0.0
-        # Why the client is of no more use. It is set once.
-        self.failure: Exception | None = None
+        self.stuck: tuple[str, ...] = ()
+        # Why the agent is of no more use. It is set once.
+        self.failure: SshlaunchError | None = None
         self.failed_at = 0.0
-        self._loop = asyncio.get_running_loop()
         self._window = window
-        self._on_message = on_message
-        self._info: AgentInfo | None = None
+        self._background = background
+        self._on_news = on_news
+        self._info: protocol.AgentInfo | None = None
         self._settled = asyncio.Event()
-        self._ended = asyncio.Event()
-        self._replies: dict[int, asyncio.Future[Any]] = {}
+        self._replies: dict[int, asyncio.Future[protocol.Reply]] = {}
         self._ids = itertools.count()
-        self._unsent: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
         self._untaken = 0
         self._lock = threading.Lock()
-        self._abort = Abort()
-        self._thread = threading.Thread(target=self._read, args=(dial,), name="sshlaunch-read", daemon=True)
-        self._thread.start()
+        self._connection = Connection(host.label, dial, background, self._receive, self.fail)
 
     @property
-    def label(self) -> str:
-        return self.host.label
-
-    @property
-    def info(self) -> AgentInfo:
+    def info(self) -> protocol.AgentInfo:
         assert self._info is not None
         return self._info
 
@@ -77,142 +70,97 @@ class AgentClient:
         return self._untaken >= self._window
 
     async def settle(self) -> None:
-        """Wait until the client is alive or has failed."""
+        """Wait until the agent is alive or has failed."""
         await self._settled.wait()
 
-    def send(self, message: wire.Message, body: bytes = b"") -> None:
-        self._unsent.put(wire.encode(message, body))
+    def send(self, message: protocol.ToAgent) -> None:
+        self._connection.send(message)
 
     def acknowledge(self, size: int) -> None:
         with self._lock:
             self._untaken -= size
-        self.send({"type": "ack", "size": size})
+        self.send(protocol.Ack(size))
 
-    async def request(self, name: str, data: bytes = b"", /, **args: Any) -> Any:
-        """Call a function of the agent. Raises Unfit if it raised, and Lost if the agent is gone."""
+    @overload
+    async def call(
+        self, method: Callable[Concatenate[Agent, _P], _R], /, *_: _P.args, **arguments: _P.kwargs
+    ) -> _R: ...
+
+    @overload
+    async def call(self, function: Callable[_P, _R], /, *_: _P.args, **arguments: _P.kwargs) -> _R: ...
+
+    async def call(self, function: Callable[..., Any], /, *by_position: Any, **arguments: Any) -> Any:
+        """Have the agent call its own copy of `function`, with keyword arguments. mypy checks them as for ours.
+
+        Raises Unfit if that raised OSError, Lost if the agent is gone, and WrongType for a value of another type.
+        """
+        assert not by_position
         if self.failure is not None:
             raise self.failure
-        number = next(self._ids)
-        self._replies[number] = self._loop.create_future()
-        self.send({"type": "request", "id": number, "name": name, "args": args}, data)
+        number, data = next(self._ids), arguments.pop("data", None)
+        self._replies[number] = asyncio.get_running_loop().create_future()
         try:
-            return await self._replies[number]
+            self.send(protocol.Call(number, protocol.name_of(function), arguments, data))
+            reply = await self._replies[number]
         finally:
             del self._replies[number]
+        returns = codec.annotations_of(function)["return"]
+        return (
+            reply.data
+            if returns is bytes and reply.data is not None
+            else codec.from_json(returns, reply.value)
+        )
 
-    def fail(self, failure: Exception) -> None:
-        """Give the client up. The agent, if it lives, notices and cleans up by itself."""
+    async def ping(self) -> None:
+        await self.call(health.clock)
+
+    def fail(self, failure: SshlaunchError) -> None:
+        """Give the agent up. If it lives, it notices and cleans up by itself."""
+        was_alive = self.alive
+        self._retire(failure)
+        self._connection.abort()
+        if was_alive:
+            self._on_news(self, ConnectionLost(self.label, str(failure)))
+
+    async def close(self, patience: float) -> None:
+        self._retire(Lost("the connection was closed"))
+        await self._connection.close(patience)
+
+    def _retire(self, failure: SshlaunchError) -> None:
         if self.failure is None:
-            was_alive = self.alive
             self.failure, self.failed_at = failure, time.monotonic()
-            self._abort.fire()
             self._settled.set()
             for reply in self._replies.values():
                 if not reply.done():
                     reply.set_exception(failure)
-            if was_alive:
-                self._on_message(self, {"type": "lost"}, b"")
 
-    async def close(self, patience: float) -> None:
-        """End the agent's input, and give it `patience` seconds to hang up, which it does once it is clean."""
-        self._on_message = lambda *_: None
-        if self.alive:
-            self._unsent.put(None)
-            await self._wait_for_end(patience)
-        self.fail(Lost("the connection was closed"))
-        # A thread in a name look-up cannot be woken. It is left to end by itself.
-        await self._wait_for_end(0.5 if self._info is None else 3)
-        if self._ended.is_set():
-            self._thread.join()
-
-    async def _wait_for_end(self, seconds: float) -> None:
-        with contextlib.suppress(asyncio.TimeoutError):
-            await asyncio.wait_for(self._ended.wait(), seconds)
-
-    def _expect_hello(self, seconds: float) -> None:
-        """Until then there are no beats, and a write or a half-read frame could wait for ever."""
-
-        def give_up() -> None:
-            if self._info is None:
-                self.fail(Offline("it fell silent after the login. Check the network, and try again"))
-
-        self._post(lambda: self._loop.call_later(seconds, give_up))
-
-    def _receive(self, frames: list[tuple[wire.Message, bytes]]) -> None:
+    def _receive(self, messages: list[protocol.FromAgent]) -> None:
         self.silence = 0.0
-        for message, body in frames if self.failure is None else ():
-            if message["type"] == "hello":
-                self._info = _info(message)
-                self._settled.set()
-            elif message["type"] == "reply":
-                self._resolve(message, body)
-            elif message["type"] != "beat":
-                with self._lock:
-                    self._untaken += len(body)
-                self._on_message(self, message, body)
+        for message in messages:
+            if self.failure is not None:
+                return
+            match message:
+                case protocol.AgentInfo():
+                    self._info = message
+                    self._settled.set()
+                case protocol.Beat():
+                    self.stuck = message.stuck
+                case protocol.Reply() | protocol.Refusal():
+                    self._resolve(message)
+                case protocol.Bug():
+                    self._background.report(f"the agent on {self.label}", message.traceback)
+                case protocol.Output():
+                    with self._lock:
+                        self._untaken += len(message.data)
+                    self._on_news(self, message)
+                case _:
+                    self._on_news(self, message)
 
-    def _resolve(self, message: wire.Message, body: bytes) -> None:
-        reply = self._replies.get(message["id"])
+    def _resolve(self, answer: protocol.Reply | protocol.Refusal) -> None:
+        reply = self._replies.get(answer.id)
         if reply is None or reply.done():
             return
-        if "error" in message:
-            reply.set_exception(Unfit(bootstrap.last_lines(message["error"])))
+        if isinstance(answer, protocol.Refusal):
+            reply.set_exception(Unfit(last_lines(answer.text)))
         else:
-            reply.set_result(message.get("value", body))
-
-    def _end(self, failure: Exception) -> None:
-        self.fail(failure)
-        self._ended.set()
-
-    def _post(self, callback: Callable[[], object]) -> None:
-        with contextlib.suppress(RuntimeError):  # The run is over, and its loop closed.
-            self._loop.call_soon_threadsafe(callback)
-
-    def _read(self, dial: Dial) -> None:
-        try:
-            failure: Exception = self._relay(*dial(self._abort, self._expect_hello))
-        except OSError as error:
-            failure = Unreachable(f"this machine could not open the connection: {error}")
-        except Exception as error:
-            failure = error
-        self._post(functools.partial(self._end, failure))
-
-    def _relay(self, stream: Stream, first: bytes) -> Lost:
-        writer = threading.Thread(target=self._write, args=(stream,), name="sshlaunch-write", daemon=True)
-        writer.start()
-        decoder = wire.Decoder()
-        data = first or None
-        why = "the connection was closed"
-        try:
-            while data != b"":
-                if data is not None:
-                    self._post(functools.partial(self._receive, decoder.feed(data)))
-                data = stream.read()
-        except wire.WireError as error:
-            why = f"something else wrote to the agent's output ({error})"
-        finally:
-            self._abort.fire()
-            self._abort.by(None)
-            self._unsent.put(None)
-            writer.join()
-            stream.close()
-        return Lost(f"{why}\n{bootstrap.last_lines(stream.errors, 3)}".strip())
-
-    def _write(self, stream: Stream) -> None:
-        with contextlib.suppress(OSError):
-            for data in iter(self._unsent.get, None):
-                stream.write(data)
-            stream.end_input()
-
-
-def _info(hello: wire.Message) -> AgentInfo:
-    return AgentInfo(
-        hostname=hello["hostname"],
-        python=hello["python"],
-        python_version=tuple(hello["python_version"]),
-        environ=hello["environ"],
-        nccl_conf=frozenset(hello["nccl_conf"]),
-        interfaces=tuple((name, address) for name, address in hello["interfaces"]),
-        scratch=hello["scratch"],
-        identity=hello["identity"],
-    )
+            reply.set_result(answer)

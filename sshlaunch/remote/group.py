@@ -8,94 +8,82 @@ import sys
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from typing import TypeVar
 
-from ..agent import wire
+from ..agent import protocol
 from ..hosts import Host, fold
 from ..inputs.request import Request
 from ..inputs.spec import ClusterSpec
-from ..runs.events import Emit, Notice, Outcome, Problem, Progress, Reason, StateChanged
+from ..runs.background import Background, in_thread
+from ..runs.events import Emit, HostAnswering, HostSilent, Level, Notice, Progress, StateChanged
 from ..textfile import printable
 from ..transport import bootstrap
 from ..transport.connector import Connector
 from ..transport.prompts import Prompter
-from ..transport.stream import Abort, Stream, Unfit, UnknownKey, Unreachable
-from .client import AgentClient, Lost
+from ..transport.stream import Abort, Lost, Stream, Unfit, UnknownKey
+from .client import AgentClient, News
+from .failures import HOST_ERRORS, Failure, fail_on
 
 _T = TypeVar("_T")
-Listener = Callable[[AgentClient, wire.Message, bytes], bool]
+GroupNews = News | HostSilent | HostAnswering
 
+# Seconds for a call that touches only a few files, even on a slow file server.
+CALL_LIMIT = 90.0
 # How long a wait lasts before the user is told who is holding things up.
 _PATIENCE = 9.0
 # Output that may be on its way from all hosts together, and the bounds for one.
 _WINDOWS, _LEAST_WINDOW, _MOST_WINDOW = 32 << 20, 128 << 10, 2 << 20
-_REASONS: dict[type[Exception], Reason] = {Unreachable: "unreachable", Lost: "lost", Unfit: "unfit"}
-
-
-class HostsFailed(Exception):
-    """Hosts have problems that end the run before, or without, an attempt."""
-
-    def __init__(self, outcome: Outcome) -> None:
-        self.outcome = outcome
-
-
-def judge(failures: Iterable[tuple[Host, Exception]]) -> Outcome | None:
-    """One outcome for all of these, if there are any. An error that is not the host's is raised."""
-    failures = list(failures)
-    for _, error in failures:
-        if not isinstance(error, tuple(_REASONS)):
-            raise error
-    problems = tuple(Problem(host.label, str(error)) for host, error in failures)
-    found = (
-        reason for kind, reason in _REASONS.items() if any(isinstance(error, kind) for _, error in failures)
-    )
-    return Outcome(next(found), 255, problems=problems) if failures else None
-
-
-def fail_on(failures: Iterable[tuple[Host, Exception]]) -> None:
-    outcome = judge(failures)
-    if outcome is not None:
-        raise HostsFailed(outcome)
 
 
 class AgentGroup:
-    def __init__(self, request: Request[ClusterSpec], emit: Emit, prompter: Prompter) -> None:
-        self.emit = emit
-        self.clients: dict[Host, AgentClient] = {}
-        # Gets every message that is not a reply, and {"type": "lost"} when a client fails. It says
-        # whether the client is its concern.
-        self.listener: Listener | None = None
-        self.on_connected: Callable[[AgentClient], None] = lambda _: None
-        self.on_leaving: Callable[[], None] = lambda: None
+    """`clients` holds the latest agent of each host that has been dialled."""
+
+    def __init__(
+        self,
+        request: Request[ClusterSpec],
+        emit: Emit,
+        prompter: Prompter,
+        background: Background,
+        on_news: Callable[[AgentClient, GroupNews], None],
+    ) -> None:
         self.request = request
-        self._spec = request.spec
-        self._connector = Connector(request.spec, prompter, request.selection.route)
+        self.emit = emit
+        self.background = background
+        self.clients: dict[Host, AgentClient] = {}
+        self.silent: set[AgentClient] = set()
+        self._on_news = on_news
+        self._connector = Connector(request.spec, prompter, request.selection.route, background)
         self._window = max(_LEAST_WINDOW, min(_MOST_WINDOW, _WINDOWS // len(request.pool)))
-        self._retired: list[AgentClient] = []
-        self._silent: set[AgentClient] = set()
-        self._beats = asyncio.create_task(self._beat())
+        self._told: set[tuple[str, Level, str]] = set()
+        self._beats = background.task("heartbeat", self._beat())
 
     @property
     def alive(self) -> list[AgentClient]:
         return [client for client in self.clients.values() if client.alive]
 
-    @property
-    def failures(self) -> list[tuple[Host, Exception]]:
-        return [(host, client.failure) for host, client in self.clients.items() if client.failure is not None]
+    def of(self, hosts: Iterable[Host]) -> list[AgentClient]:
+        return [self.clients[host] for host in hosts]
 
-    def is_silent(self, client: AgentClient) -> bool:
-        return client in self._silent
+    def failures(self, hosts: Iterable[Host]) -> list[Failure]:
+        return [(client.host, client.failure) for client in self.of(hosts) if client.failure is not None]
 
-    async def connect(self, hosts: Sequence[Host]) -> None:
-        """Try all of these at once. Those that could not be reached are in `failures` afterwards."""
+    async def connect(
+        self, hosts: Sequence[Host], then: Callable[[AgentClient], None] = lambda _: None
+    ) -> None:
+        """Start a new agent on all of these at once, and call `then` for each as it comes up."""
+
+        async def settle(client: AgentClient) -> None:
+            await client.settle()
+            if client.alive:
+                then(client)
+
         if hosts:
             self.emit(StateChanged("connect"))
         try:
             while hosts:
-                self._retired += [self.clients[host] for host in hosts if host in self.clients]
+                await self.disconnect([host for host in hosts if host in self.clients])
                 for host in hosts:
-                    self.clients[host] = AgentClient(
-                        host, functools.partial(self._dial, host), self._window, self._on_message
-                    )
-                await self.each("connecting", [self.clients[host] for host in hosts], self._settle)
+                    dial = functools.partial(self._dial, host)
+                    self.clients[host] = AgentClient(host, dial, self._window, self.background, self._on_news)
+                await self.each("connecting", self.of(hosts), settle)
                 hosts = await self._ask_about_keys(hosts)
         finally:
             if all(client.alive or client.failure for client in self.clients.values()):
@@ -107,8 +95,11 @@ class AgentGroup:
         clients: Sequence[AgentClient],
         action: Callable[[AgentClient], Awaitable[_T]],
         limit: float | None = None,
-    ) -> tuple[dict[Host, _T], list[tuple[Host, Exception]]]:
-        """Run `action` for all clients at once, showing progress. Returns the results and the failures."""
+    ) -> tuple[dict[Host, _T], list[Failure]]:
+        """Run `action` for all clients at once, showing progress. Returns the results, and the hosts' errors.
+
+        A host that takes longer than `limit` is unfit, unless it is silent: that is for --lost-timeout to judge.
+        """
         waiting = dict.fromkeys(client.label for client in clients)
 
         def show() -> None:
@@ -122,11 +113,7 @@ class AgentGroup:
 
         async def run(client: AgentClient) -> _T:
             try:
-                return await asyncio.wait_for(action(client), limit)
-            except asyncio.TimeoutError:
-                raise Unfit(
-                    f"no answer in {limit:g} s while {doing}. Is a file system stuck there?"
-                ) from None
+                return await (action(client) if limit is None else self._within(limit, doing, client, action))
             finally:
                 del waiting[client.label]
                 show()
@@ -137,9 +124,16 @@ class AgentGroup:
             answers = await asyncio.gather(*map(run, clients), return_exceptions=True)
         finally:
             reminder.cancel()
-        pairs = [(client.host, answer) for client, answer in zip(clients, answers, strict=True)]
-        results = {host: answer for host, answer in pairs if not isinstance(answer, BaseException)}
-        return results, [(host, answer) for host, answer in pairs if isinstance(answer, Exception)]
+        results: dict[Host, _T] = {}
+        failures: list[Failure] = []
+        for client, answer in zip(clients, answers, strict=True):
+            if isinstance(answer, HOST_ERRORS):
+                failures.append((client.host, answer))
+            elif isinstance(answer, BaseException):
+                raise answer
+            else:
+                results[client.host] = answer
+        return results, failures
 
     async def all(
         self,
@@ -148,37 +142,66 @@ class AgentGroup:
         action: Callable[[AgentClient], Awaitable[_T]],
         limit: float | None = None,
     ) -> dict[Host, _T]:
-        """As `each`, where one failure ends the run."""
+        """As `each`, where one failure raises HostsFailed."""
         results, failures = await self.each(doing, clients, action, limit)
         fail_on(failures)
         return results
 
-    async def close(self) -> None:
+    def tell(self, lines: Iterable[tuple[str, Level, str]], *, once: bool = False) -> None:
+        """Each line is a host's label, a level and a text. Hosts with the same text share a notice."""
+        groups: dict[tuple[Level, str], list[str]] = {}
+        for label, level, text in lines:
+            if not (once and (label, level, text) in self._told):
+                self._told.add((label, level, text))
+                groups.setdefault((level, text), []).append(label)
+        for (level, text), labels in groups.items():
+            self.emit(Notice(level, printable(f"{fold(labels)}: {text}")))
+
+    async def disconnect(self, hosts: Iterable[Host], patience: float = 2) -> None:
+        """End these hosts' agents, which have `patience` seconds to clean up."""
+        await asyncio.gather(
+            *(client.close(0 if client in self.silent else patience) for client in self.of(hosts))
+        )
+
+    async def close(self, patience: float) -> None:
         self._beats.cancel()
         self._connector.prompter.close()
-        clients = [*self.clients.values(), *self._retired]
-        await asyncio.gather(*(client.close(0 if client in self._silent else 2) for client in clients))
+        await self.disconnect(self.clients, patience)
         self._connector.rest()
 
-    async def _settle(self, client: AgentClient) -> None:
-        await client.settle()
-        if client.alive:
-            self.on_connected(client)
+    async def _within(
+        self, limit: float, doing: str, client: AgentClient, action: Callable[[AgentClient], Awaitable[_T]]
+    ) -> _T:
+        work = asyncio.ensure_future(action(client))
+        try:
+            while not (await asyncio.wait([work], timeout=limit))[0]:
+                was_silent = client in self.silent
+                await client.ping()
+                if not (work.done() or was_silent):
+                    what = f": it is waiting for {client.stuck[0]}" if client.stuck else ""
+                    raise Unfit(
+                        f"no answer in {limit:g} s while {doing}{what}. Is a file system stuck there?"
+                    )
+            return work.result()
+        finally:
+            work.cancel()
+            await asyncio.gather(work, return_exceptions=True)
 
-    def _dial(self, host: Host, abort: Abort, expect_hello: Callable[[float], None]) -> tuple[Stream, bytes]:
-        def note(level: str, text: str) -> None:
-            self.emit(Notice(level, f"{host.label}: {text}"))
+    def _dial(self, host: Host, abort: Abort, expect_agent: Callable[[float], None]) -> tuple[Stream, bytes]:
+        def note(level: Level, text: str) -> None:
+            self.emit(Notice(level, printable(f"{host.label}: {text}")))
 
-        spec, python = self._spec, self.request.python_on(host)
-        folder = self.request.folder_on(host)
+        spec, python, folder = self.request.spec, self.request.python_on(host), self.request.folder_on(host)
         startup = bootstrap.Startup(python or sys.executable, python is None, folder, spec.setup, spec.wrap)
-        settings = {"lost_timeout": spec.lost_timeout, "window": self._window}
+        settings = protocol.Settings(lost_timeout=spec.lost_timeout, window=self._window)
         stream = self._connector.open_shell(host, abort, note)
         try:
             timeout = max(spec.lost_timeout, spec.connect_timeout)
             # Later than the waits of the start itself, which can say more: for a login shell, and for Python.
-            expect_hello((2 if spec.setup else 1) * (timeout + 3))
-            return stream, bootstrap.start_agent(stream, startup, settings, timeout)
+            expect_agent((2 if spec.setup else 1) * (timeout + 3))
+            return stream, bootstrap.start_agent(
+                stream, startup, settings, timeout, functools.partial(note, "warning")
+            )
         except BaseException:
             abort.by(None)
             stream.close()
@@ -189,44 +212,38 @@ class AgentGroup:
         approved = self._connector.known.approved
         unknown = {
             host: error
-            for host, error in self.failures
-            if isinstance(error, UnknownKey) and error.fingerprint not in approved and host in dialled
+            for host, error in self.failures(dialled)
+            if isinstance(error, UnknownKey) and error.fingerprint not in approved
         }
         if not unknown:
             return []
         keys = dict.fromkeys(f"  {printable(error.name)}  {error.fingerprint}" for error in unknown.values())
         question = "\n".join(["These hosts are not in known_hosts:", *keys, "Trust them and add their keys?"])
-        if not await asyncio.to_thread(self._connector.prompter.confirm, question):
+        if not await in_thread(self._connector.prompter.confirm, question):
             return []
         approved.update(error.fingerprint for error in unknown.values())
         return list(unknown)
 
-    def _on_message(self, client: AgentClient, message: wire.Message, body: bytes) -> None:
-        if message["type"] == "leaving":
-            self.on_leaving()
-        heard = self.listener is not None and self.listener(client, message, body)
-        if not heard and message["type"] == "leaving":
-            client.fail(Lost("its agent was told to end"))
-
     async def _beat(self) -> None:
-        timeout = self._spec.lost_timeout
-        interval = wire.beat_interval(timeout)
+        timeout = self.request.spec.lost_timeout
+        interval = protocol.beat_interval(timeout)
         while True:
             await asyncio.sleep(interval)
             clients = self.alive
             for client in clients:
-                client.send({"type": "beat"})
+                client.send(protocol.Beat())
                 # Counted in beats, so time that this process spent frozen is not held against the host.
                 client.silence += interval
-            silent = {client for client in clients if client.silence > min(_PATIENCE, timeout / 2)}
-            new = [client.label for client in clients if client in silent - self._silent]
-            back = [client.label for client in clients if client in self._silent - silent]
-            self._silent = silent
-            if new:
-                text = f"{fold(new)}: silent; it counts as lost after {timeout:g} s (--lost-timeout)"
-                self.emit(Notice("warning", text))
-            if back:
-                self.emit(Notice("warning", f"{fold(back)}: answering again"))
+            before, self.silent = self.silent, {c for c in clients if c.silence > protocol.patience(timeout)}
+            changed = [client for client in clients if (client in before) != (client in self.silent)]
+            silent = f"silent; it counts as lost after {timeout:g} s (--lost-timeout)"
+            self.tell(
+                (c.label, "warning", silent if c in self.silent else "answering again") for c in changed
+            )
+            for client in changed:
+                self._on_news(client, (HostSilent if client in self.silent else HostAnswering)(client.label))
+            stuck = ((client.label, what) for client in clients for what in client.stuck)
+            self.tell(((label, "warning", f"still waiting for {what}") for label, what in stuck), once=True)
             for client in clients:
                 if client.silence > timeout + interval / 2:
                     client.fail(Lost(f"silent for {timeout:g} s (--lost-timeout)"))

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 
 from ..runs import events
+from ..runs.background import Background
 from .lines import Lines
 from .outlet import Outlet, descriptor
 from .screen import Screen
@@ -44,25 +45,24 @@ class Style:
 
 
 class Console:
-    def __init__(self, style: Style, *, quiet: bool, verbose: bool) -> None:
+    def __init__(self, style: Style, background: Background, *, quiet: bool, verbose: bool) -> None:
         self.style = style
         self._threshold = _LEVELS["warning" if quiet else "verbose" if verbose else "info"]
-        self._err = Screen(Outlet(sys.stderr))
+        self._err = Screen(Outlet(sys.stderr, background))
         # One writer for one place, or a long line of one stream could be split by the other.
-        self._out = self._err if _same_place() else Screen(Outlet(sys.stdout))
+        self._out = self._err if _same_place() else Screen(Outlet(sys.stdout, background))
         self._screens = list(dict.fromkeys([self._out, self._err]))
         self._sources: dict[tuple[int, str], _Source] = {}
         self._unfinished: set[tuple[int, str]] = set()
         self._colours: dict[str, str] = {}
         self._lock = threading.RLock()
         self._hushed = 0
-        # Set once the user wants the run over: a reader that has stalled is then not waited for.
         self.impatient = False
 
-    def handle(self, event: events.Event) -> None:
+    def handle(self, event: events.Event, taken: Callable[[], None] | None = None) -> None:
         with self._lock:
             if isinstance(event, events.Output):
-                self._output(event)
+                self._output(event, taken or (lambda: None))
             elif isinstance(event, events.Notice) and _LEVELS[event.level] >= self._threshold:
                 warning = event.level == "warning"
                 self.say(f"warning: {event.text}" if warning else event.text, "33" if warning else "2")
@@ -79,6 +79,10 @@ class Console:
                 self._progress("starting ranks" if event.state == "start" and not self.style.by_host else "")
                 for screen in self._screens:
                     screen.outlet.throttle(event.state != "stop")
+
+    def hurry(self) -> None:
+        """The user wants the run over, so a reader that has stalled is no longer waited for."""
+        self.impatient = True
 
     def say(self, text: str, style: str = "") -> None:
         """sshlaunch's own words. Only the first line bears its name."""
@@ -156,9 +160,9 @@ class Console:
     def _colour(self, host: str) -> str:
         return self._colours.setdefault(host, _HOST_COLOURS[len(self._colours) % len(_HOST_COLOURS)])
 
-    def _output(self, event: events.Output) -> None:
+    def _output(self, event: events.Output, taken: Callable[[], None]) -> None:
         if not self.shows(event.rank, event.stream):
-            event.taken()
+            taken()
             return
         key = (event.rank, event.stream)
         if key not in self._sources:
@@ -174,7 +178,7 @@ class Console:
         source.last_data = time.monotonic()
         if lines:
             source.waiting_since = None
-        source.screen.write(source.prefix, lines, event.taken)
+        source.screen.write(source.prefix, lines, taken)
         self._unfinished.add(key)
 
     def _show_unfinished(self, key: tuple[int, str], now: float) -> None:

@@ -12,13 +12,16 @@ import time
 from collections.abc import Callable
 from typing import TextIO
 
+from ..runs.background import Background
+
 # What may wait for a reader that has stalled, once the ranks are no longer held back for it.
 _BACKLOG = 16 << 20
 _PIECE = 64 << 10
 
 
 class Outlet:
-    def __init__(self, stream: TextIO | None) -> None:
+    def __init__(self, stream: TextIO | None, background: Background) -> None:
+        self._background = background
         self._stream = stream
         self.fd = descriptor(stream)
         self.is_terminal = self.fd is not None and os.isatty(self.fd)
@@ -30,8 +33,7 @@ class Outlet:
         self._throttling = True
         self.broken = stream is None
         self._closed = False
-        self._thread = threading.Thread(target=self._run, name="sshlaunch-console", daemon=True)
-        self._thread.start()
+        self._thread = background.thread("console", self._run)
 
     @property
     def idle(self) -> bool:
@@ -87,11 +89,12 @@ class Outlet:
                 if not self._queue:
                     return
                 data, _ = self._queue[0]
-            try:
+            written = False
+            # After OSError, `| head` has seen enough or the terminal is gone. The job and its logs go on.
+            with self._background.guard("the console"), contextlib.suppress(OSError, ValueError):
                 self._write(data)
-            except (OSError, ValueError):
-                # `| head` has seen enough, or the terminal is gone. The job and its logs go on.
-                self.broken = True
+                written = True
+            self.broken |= not written
             with self._changed:
                 _, taken = self._queue.popleft()
                 self._backlog -= len(data)

@@ -89,5 +89,5 @@ def _show_new(
                 file.seek(offset)
                 while offset < size and (data := file.read(min(_BLOCK, size - offset))):
                     offset = offsets[path] = offset + len(data)
-                    console.handle(events.Output(attempt, rank, host, stream, data, lambda: None))
+                    console.handle(events.Output(attempt, rank, host, stream, data))
                     console.drain()

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import queue
-import threading
 import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from ..diagnosis.explain import Report, explain
 from ..runs import events
+from ..runs.background import Background
 from ..runs.folder import RunFolder
 from ..runs.recorder import Recorder
 from .console import Console
@@ -22,7 +22,7 @@ _DISK_PATIENCE = 3.0
 
 
 class Reporter:
-    """Raises InputError if the run folder cannot be made. With no folder, nothing is stored.
+    """With no folder, nothing is stored. Raises InputError if the folder cannot be made.
 
     `on_up` is called once, when the first attempt's ranks have all started and the record says so.
     """
@@ -32,21 +32,32 @@ class Reporter:
         console: Console,
         folder: RunFolder | None,
         about: Mapping[str, Any],
+        background: Background,
         on_up: Callable[[], None] | None,
     ) -> None:
         self._console = console
         self._folder = folder
         self._on_up = on_up
-        self._queue: queue.SimpleQueue[events.Event | None] = queue.SimpleQueue()
+        self._background = background
+        self._queue: queue.SimpleQueue[tuple[events.Event, Callable[[], None] | None] | None] = (
+            queue.SimpleQueue()
+        )
         self._recorder = None if folder is None else Recorder(folder, about, self._warn)
-        if self._recorder is not None:
-            self._recorder.create()
-        self._thread = threading.Thread(target=self._run, name="sshlaunch-report", daemon=True)
-        self._thread.start()
+        # Why `ps` will not list the run.
+        self.unlisted = None if self._recorder is None else self._recorder.create()
+        self._thread = background.thread("report", self._run)
 
-    def emit(self, event: events.Event) -> None:
+    def emit(self, event: events.Event, taken: Callable[[], None] | None = None, /) -> None:
         """Never blocks, from any thread."""
-        self._queue.put(event)
+        self._queue.put((event, taken))
+
+    def discard(self) -> None:
+        """For a run that will not start after all."""
+        recorder, self._recorder = self._recorder, None
+        self._queue.put(None)
+        self._thread.join()
+        if recorder is not None:
+            recorder.discard()
 
     def close(self, outcome: events.Outcome, report: Report, *, show: bool) -> None:
         """Put the outcome on record, and then wait for the console."""
@@ -56,7 +67,9 @@ class Reporter:
             waiting = self._queue.qsize()
             self._thread.join(_DISK_PATIENCE)
             if self._thread.is_alive() and self._console.impatient and self._queue.qsize() == waiting:
-                self._warn("the log disk does not answer, so the logs and run.json are incomplete")
+                self._console.say(
+                    "warning: the log disk does not answer, so the logs and run.json are incomplete", "33"
+                )
                 break
         if self._console.style.fold and self._folder and outcome.plan:
             logs = {host: self._folder.log(0, rank, "out") for rank, host in outcome.plan.hosts.items()}
@@ -90,16 +103,26 @@ class Reporter:
         next_tick = time.monotonic() + _TICK
         while True:
             with contextlib.suppress(queue.Empty):
-                event = self._queue.get(timeout=max(0, next_tick - time.monotonic()))
-                if event is None:
-                    if self._recorder is not None:
-                        self._recorder.close(*self._ending)
-                    return
-                # The log first, so that what has been seen on the console is on the disk.
-                if self._recorder is not None:
-                    self._recorder.handle(event)
-                self._console.handle(event)
-                self._act_on(event)
+                item = self._queue.get(timeout=max(0, next_tick - time.monotonic()))
+                if item is None:
+                    break
+                self._handle(*item)
             if time.monotonic() >= next_tick:
-                self._console.tick()
+                with self._background.guard("the console"):
+                    self._console.tick()
                 next_tick = time.monotonic() + _TICK
+        if self._recorder is not None:
+            self._recorder.close(*self._ending)
+
+    def _handle(self, event: events.Event, taken: Callable[[], None] | None) -> None:
+        """After a bug the run stops. This thread carries on until then, so that ranks can still write as they save."""
+        # The log first, so that what has been seen on the console is on the disk.
+        with self._background.guard("the log writer"):
+            if self._recorder is not None:
+                self._recorder.handle(event)
+        with self._background.guard("the console"):
+            self._console.handle(event, taken)
+            taken = None
+            self._act_on(event)
+        if taken is not None:
+            taken()

@@ -16,17 +16,13 @@ _LONGEST_PATH = 100
 
 
 @contextlib.contextmanager
-def listening(path: Path) -> Iterator[socket.socket | None]:
-    """None where the file system can hold no socket. The run goes on without."""
+def listening(path: Path) -> Iterator[socket.socket]:
+    """Raises OSError where the file system cannot hold a socket."""
     with socket.socket(socket.AF_UNIX) as listener:
-        try:
-            os.makedirs(path.parent, 0o700, exist_ok=True)
-            with _short(path) as address:
-                listener.bind(address)
-            listener.listen()
-        except OSError:
-            yield None
-            return
+        os.makedirs(path.parent, 0o700, exist_ok=True)
+        with _short(path) as address:
+            listener.bind(address)
+        listener.listen(socket.SOMAXCONN)
         try:
             yield listener
         finally:

@@ -1,16 +1,18 @@
-"""What the supervisor tells the console and the run folder, and how a run came out."""
+"""What the supervisor tells the console and the run folder, and how a run came out. All of it survives JSON."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, Protocol
 
+from ..agent.stacks import Stack as Stack
 from ..plan.plan import Plan
 
-Reason = Literal["succeeded", "failed", "stopped", "unreachable", "unfit", "lost", "hung"]
-# A rank's frames as (file, line, function), innermost first.
-Stack = tuple[tuple[str, int, str], ...]
+Reason = Literal["succeeded", "failed", "stopped", "unreachable", "unfit", "lost", "hung", "internal"]
+Level = Literal["verbose", "info", "warning"]
+# The exit status of the reason `internal`, which sysexits.h calls EX_SOFTWARE.
+INTERNAL_ERROR = 70
 
 
 @dataclass(frozen=True)
@@ -29,9 +31,7 @@ class Progress:
 
 @dataclass(frozen=True)
 class Notice:
-    """`level` is verbose, info or warning."""
-
-    level: str
+    level: Level
     text: str
 
 
@@ -50,14 +50,11 @@ class RankStarted:
 
 @dataclass(frozen=True)
 class Output:
-    """The host sends more only as `taken` is called, which is how a slow console slows the ranks."""
-
     attempt: int
     rank: int
     host: str
     stream: str
     data: bytes
-    taken: Callable[[], None]
 
 
 @dataclass(frozen=True)
@@ -78,9 +75,43 @@ class RankExited:
 
 
 @dataclass(frozen=True)
+class HostSilent:
+    host: str
+
+
+@dataclass(frozen=True)
+class HostAnswering:
+    host: str
+
+
+@dataclass(frozen=True)
+class ConnectionLost:
+    host: str
+    why: str
+
+
+@dataclass(frozen=True)
+class HostReplaced:
+    node_rank: int
+    host: str
+    replacement: str
+    why: str
+
+
+@dataclass(frozen=True)
 class Problem:
     host: str
     text: str
+    # The host that it could not reach, where either of the two may be at fault.
+    peer: str | None = None
+
+
+@dataclass(frozen=True)
+class Bug:
+    """An exception in sshlaunch itself."""
+
+    where: str
+    traceback: str
 
 
 @dataclass(frozen=True)
@@ -95,6 +126,9 @@ class Outcome:
     stacks: Mapping[int, Stack] = field(default_factory=dict)
     # Hosts that may still run something of the job.
     unclean: tuple[Problem, ...] = ()
+    # The ranks that got SIGKILL because their grace was over.
+    killed: tuple[int, ...] = ()
+    bug: Bug | None = None
     # What ended the run, in a few words, where the reason alone does not say.
     cause: str = ""
     # The run's attempts, this one included. Only a run's last outcome has them.
@@ -113,6 +147,7 @@ class Restarting:
     outcome: Outcome
 
 
+HostEvent = HostSilent | HostAnswering | ConnectionLost | HostReplaced
 Event = (
     StateChanged
     | Progress
@@ -123,5 +158,10 @@ Event = (
     | RankExited
     | AttemptEnded
     | Restarting
+    | HostEvent
 )
-Emit = Callable[[Event], None]
+
+
+class Emit(Protocol):
+    def __call__(self, event: Event, taken: Callable[[], None] | None = None, /) -> None:
+        """A host sends more `Output` only as `taken` is called, which is how a slow console slows the ranks."""

@@ -7,6 +7,7 @@ import datetime
 import errno
 import json
 import os
+import shutil
 import socket
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -20,6 +21,12 @@ from . import events
 from .folder import RunFolder, index_folder
 
 FORMAT = 1
+_HOST_EVENTS = {
+    events.HostSilent: "host_silent",
+    events.HostAnswering: "host_answering",
+    events.ConnectionLost: "connection_lost",
+    events.HostReplaced: "host_replaced",
+}
 _OPEN_FILES = 64
 _RESERVE = 256 * 1024
 
@@ -29,7 +36,8 @@ class Recorder:
 
     def __init__(self, folder: RunFolder, about: Mapping[str, Any], warn: Callable[[str], None]) -> None:
         self._folder = folder
-        self._warn: Callable[[str], None] | None = warn
+        self._warn = warn
+        self._failure: OSError | None = None
         self._files: dict[Path, int] = {}
         # A file that missed a write gets no more, so that what it holds stays exact.
         self._broken: set[Path] = set()
@@ -47,11 +55,13 @@ class Recorder:
             "reason": None,
             "returncode": None,
             "culprit": None,
+            "killed": [],
             "report": None,
             "attempts": [],
         }
 
-    def create(self) -> None:
+    def create(self) -> OSError | None:
+        """Returns what keeps `ps` from listing the run, if anything does."""
         path = self._folder.path
         try:
             os.makedirs(path.parent, exist_ok=True)
@@ -64,10 +74,19 @@ class Recorder:
         self._append(self._folder.events, b"")
         self._save()
         if path.parent != index_folder():
-            # Without an index the run is only harder to find.
-            with contextlib.suppress(OSError):
+            try:
                 os.makedirs(index_folder(), exist_ok=True)
                 (index_folder() / path.name).symlink_to(path)
+            except OSError as error:
+                return error
+        return self._failure
+
+    def discard(self) -> None:
+        """Undo `create`, for a run that will not start."""
+        self._close_files()
+        shutil.rmtree(self._folder.path, ignore_errors=True)
+        with contextlib.suppress(OSError):
+            (index_folder() / self._folder.run_id).unlink()
 
     def handle(self, event: events.Event) -> None:
         if isinstance(event, events.Output):
@@ -91,11 +110,16 @@ class Recorder:
             attempt = self._record["attempts"][-1]
             attempt.update(_verdict(event.outcome))
             self.log("attempt_ended", attempt=attempt["attempt"], **_verdict(event.outcome))
+        elif isinstance(event, events.HostEvent):
+            self.log(_HOST_EVENTS[type(event)], **vars(event))
 
     def close(self, outcome: events.Outcome, report: str) -> None:
         self.log("run_ended", **_verdict(outcome))
         self._record.update(_verdict(outcome), state="ended", ended=_now(), report=report or None)
         self._save(last=True)
+        self._close_files()
+
+    def _close_files(self) -> None:
         while self._files:
             self._close_oldest()
 
@@ -116,7 +140,9 @@ class Recorder:
             for node in plan.nodes
         ]
         attempt = {"attempt": plan.attempt, "nodes": nodes, "ranks": list(self._ranks.values())}
-        self._record["attempts"].append({**attempt, "reason": None, "returncode": None, "culprit": None})
+        self._record["attempts"].append(
+            {**attempt, "reason": None, "returncode": None, "culprit": None, "killed": []}
+        )
         self.log("attempt_started", attempt=plan.attempt, world_size=plan.world_size)
         with self._guard():
             self._folder.attempt(plan.attempt).mkdir()
@@ -171,16 +197,21 @@ class Recorder:
             self._failed(error)
 
     def _failed(self, error: OSError) -> None:
-        warn, self._warn = self._warn, None
-        if warn is not None:
-            warn(
+        if self._failure is None:
+            self._failure = error
+            self._warn(
                 f"cannot write to {self._folder.path}: {error.strerror}. The job goes on, with incomplete logs"
             )
 
 
 def _verdict(outcome: events.Outcome) -> dict[str, Any]:
     culprit = outcome.culprit and {"rank": outcome.culprit.rank, "host": outcome.culprit.host}
-    return {"reason": outcome.reason, "returncode": outcome.returncode, "culprit": culprit}
+    return {
+        "reason": outcome.reason,
+        "returncode": outcome.returncode,
+        "culprit": culprit,
+        "killed": outcome.killed,
+    }
 
 
 def _now() -> str:

@@ -1,1 +1,1 @@
-"""One loop that takes a run through its states: connect, check, start, watch, stop."""
+"""What a run decides and does: its attempts, its restarts, and the work of each command."""

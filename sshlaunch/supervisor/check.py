@@ -2,22 +2,24 @@
 
 from __future__ import annotations
 
-import asyncio
 import dataclasses
 import json
 import time
 from collections.abc import Callable
 
+from ..agent import health
 from ..inputs.request import JobRequest
 from ..plan.facts import Facts, Findings, HostFindings
-from ..plan.plan import NodeAssignment, make_plan, slots_of
+from ..plan.placement import place
+from ..plan.plan import make_plan
 from ..remote import blobs
 from ..remote.client import AgentClient
-from ..remote.group import HostsFailed, judge
+from ..remote.failures import HostsFailed, judge
+from ..remote.group import CALL_LIMIT
+from ..runs.background import in_thread
 from ..runs.events import Outcome
 from . import rendezvous
-from .attempt import Attempt
-from .inspection import CHECK_LIMIT, survey
+from .inspection import describe_hosts, inspect_hosts, ready_hosts
 from .supervisor import Supervisor
 
 
@@ -31,15 +33,17 @@ async def run_check(
     """Fills in `findings`, and calls `show` once the hosts' part is there. `request` is the all-reduce's job."""
     agents, spec, hosts = supervisor.agents, request.spec, request.pool.hosts
     await agents.connect(hosts)
-    facts, failures = await survey(supervisor, request, hosts, program, needs_torch=True)
+    clients, failures = await ready_hosts(supervisor, hosts)
+    facts, unfit = await inspect_hosts(agents, request, clients, program, needs_torch=True)
+    describe_hosts(agents, facts, program)
     examined, unanswered = await agents.each(
         "examining",
-        [agents.clients[host] for host in facts],
+        agents.of(facts),
         lambda client: _examine(client, facts[client.host]),
-        CHECK_LIMIT,
+        CALL_LIMIT,
     )
     findings.hosts = {host.label: examined.get(host) for host in hosts}
-    verdict = judge(failures + unanswered)
+    verdict = judge(failures + unfit + unanswered)
     try:
         if verdict is not None:
             return dataclasses.replace(verdict, cause="the cluster is not ready")
@@ -49,11 +53,10 @@ async def run_check(
     except HostsFailed as failure:
         return dataclasses.replace(failure.outcome, cause="the cluster is not ready")
     finally:
-        await asyncio.to_thread(show)
+        await in_thread(show)
 
-    seats = [NodeAssignment(slots_of(host, facts[host]), host, facts[host]) for host in hosts]
-    plan = make_plan(_as_script(request), seats, meeting, supervisor.run_id)
-    outcome = await supervisor.watch(Attempt(agents, plan, spec, hang_timeout=spec.hang_timeout))
+    plan = make_plan(_as_script(request), place(request.selection, facts), facts, meeting, supervisor.run_id)
+    outcome, _ = await supervisor.watch(plan, spec.hang_timeout)
     if outcome.reason == "succeeded":
         timing = await agents.all(
             "checking", [agents.clients[hosts[0]]], lambda client: blobs.get(client, "timing.json")
@@ -68,7 +71,7 @@ def _as_script(request: JobRequest) -> JobRequest:
 
 
 async def _examine(client: AgentClient, facts: Facts) -> HostFindings:
-    found = await client.request("health.examine", folder=facts.inspection.folder, env=facts.env)
+    found = await client.call(health.examine, folder=facts.inspection.folder, env=facts.env)
     return HostFindings(
         python=".".join(map(str, client.info.python_version)),
         torch=facts.inspection.torch,
@@ -82,7 +85,7 @@ async def _skew(client: AgentClient) -> float:
     samples = []
     for _ in range(3):
         before = time.time()
-        theirs: float = await client.request("health.clock")
+        theirs = await client.call(health.clock)
         after = time.time()
         samples.append((after - before, theirs - (before + after) / 2))
     return round(min(samples)[1], 3)

@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import dataclasses
 
+from ..agent import machine
+from ..agent.protocol import AgentInfo
 from ..inputs.request import Request
 from ..inputs.spec import ClusterSpec
-from ..plan.facts import AgentInfo
 from ..plan.shell import command_plan
 from ..remote.client import AgentClient
-from ..remote.group import judge
+from ..remote.failures import judge
+from ..remote.group import CALL_LIMIT
 from ..runs.events import Outcome
 from ..transport.stream import Unfit
-from .attempt import Attempt
-from .inspection import CHECK_LIMIT, furnish
+from .inspection import ready_hosts
 from .supervisor import Supervisor
 
 
@@ -24,19 +25,19 @@ async def run_exec(request: Request[ClusterSpec], command: str, supervisor: Supe
         # Looking after a host must not depend on it having our current folder.
         named = client.host.workdir or spec.workdir
         choices = [request.folder_on(client.host), *([] if named else ["~", "/"])]
-        folder = await client.request("machine.first_folder", choices=choices)
+        folder = await client.call(machine.first_folder, choices=choices)
         if folder is None:
             raise Unfit(f"there is no folder {named}. Check --workdir")
         return client.info, folder
 
     await agents.connect(request.pool.hosts)
-    clients, failures = await furnish(supervisor, request, request.pool.hosts)
-    places, unfit = await agents.each("checking", clients, place, CHECK_LIMIT)
+    clients, failures = await ready_hosts(supervisor, request.pool.hosts)
+    places, unfit = await agents.each("checking", clients, place, CALL_LIMIT)
     bad = judge(failures + unfit)
     if bad is not None and not places:
         return bad
     plan = command_plan(request, command, places)
-    outcome = await supervisor.watch(Attempt(agents, plan, spec, independent=True))
+    outcome, _ = await supervisor.watch(plan, independent=True)
     if bad is None or outcome.reason == "stopped":
         return outcome
     return dataclasses.replace(

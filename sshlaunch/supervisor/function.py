@@ -17,7 +17,6 @@ from typing import Any
 
 from ..errors import InputError, SshlaunchError
 from ..hosts import Host
-from ..plan.facts import Facts
 from ..remote import blobs
 from ..remote.client import AgentClient
 from ..remote.group import AgentGroup
@@ -56,7 +55,7 @@ class FunctionCall(JobHooks):
         self._values: dict[int, bytearray] = {}
         self._error: bytearray | None = None
 
-    async def deliver(self, agents: AgentGroup, facts: Mapping[Host, Facts]) -> None:
+    async def deliver(self, agents: AgentGroup, hosts: Sequence[Host]) -> None:
         async def send(client: AgentClient) -> None:
             theirs, ours = client.info.python_version[:2], sys.version_info[:2]
             if theirs != ours:
@@ -70,7 +69,7 @@ class FunctionCall(JobHooks):
 
         await agents.all(
             "sending the function",
-            [agents.clients[h] for h in facts if agents.clients[h] not in self._delivered],
+            [client for client in agents.of(hosts) if client not in self._delivered],
             send,
         )
 

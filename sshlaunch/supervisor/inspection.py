@@ -1,78 +1,83 @@
-"""The check state: asking every host about itself before anything starts."""
+"""Asking every host about itself before an attempt starts."""
 
 from __future__ import annotations
 
 import sys
 from collections.abc import Mapping, Sequence
 
-from ..files.sync import sync
-from ..hosts import Host, fold
+from ..agent import probe
+from ..files.sync import sync_project
+from ..hosts import Host
 from ..inputs.request import Request
-from ..inputs.spec import ClusterSpec, GroupSpec
+from ..inputs.spec import GroupSpec
 from ..plan import checks
 from ..plan.environment import chosen_environment
-from ..plan.facts import Facts, Inspection
+from ..plan.facts import Facts
 from ..remote.client import AgentClient
-from ..remote.group import AgentGroup
-from ..runs.events import Notice, StateChanged
+from ..remote.failures import Failure
+from ..remote.group import CALL_LIMIT, AgentGroup
+from ..runs.events import Level, Notice, StateChanged
 from ..transport.stream import Unfit
 from .supervisor import Supervisor
 
-CHECK_LIMIT = 90.0
+
+async def ready_hosts(
+    supervisor: Supervisor, hosts: Sequence[Host]
+) -> tuple[list[AgentClient], list[Failure]]:
+    """The agents that are connected and, under --sync, have the project; and why the other hosts do not."""
+    agents = supervisor.agents
+    failures = agents.failures(hosts)
+    clients = [client for client in agents.of(hosts) if client.alive]
+    if agents.request.spec.sync and clients:
+        failures += await sync_project(agents, supervisor.snapshot, clients)
+    failed = {host for host, _ in failures}
+    return [client for client in clients if client.host not in failed], failures
 
 
-async def survey(
-    supervisor: Supervisor,
+async def inspect_hosts(
+    agents: AgentGroup,
     request: Request[GroupSpec],
-    hosts: Sequence[Host],
+    clients: Sequence[AgentClient],
     program: str | None,
     *,
     needs_torch: bool,
-) -> tuple[dict[Host, Facts], list[tuple[Host, Exception]]]:
-    """The facts of the hosts that answered, and every problem of every host, the unreachable included."""
-    agents = supervisor.agents
+) -> tuple[dict[Host, Facts], list[Failure]]:
+    """The facts of the hosts that answered, and every problem of every host."""
     spec = request.spec
     kind = "module" if spec.module else "program" if spec.no_python else "script"
 
     async def inspect(client: AgentClient) -> Facts:
         env = chosen_environment(request.layers, client.host, client.info)
-        folder = request.folder_on(client.host)
-        found = await client.request(
-            "probe.inspect", folder=folder, env=env, kind=kind, program=program, their_python=sys.executable
+        found = await client.call(
+            probe.inspect,
+            folder=request.folder_on(client.host),
+            env=env,
+            kind=kind,
+            program=program,
+            their_python=sys.executable,
+            private=client.info.scratch,
         )
-        return Facts(client.info, Inspection(**found), env)
+        return Facts(client.info, found, env)
 
     agents.emit(StateChanged("check"))
-    clients, failures = await furnish(supervisor, request, hosts)
-    facts, unanswered = await agents.each("checking", clients, inspect, CHECK_LIMIT)
-    failures += unanswered
+    facts, failures = await agents.each("checking", clients, inspect, CALL_LIMIT)
     for host, found in facts.items():
         texts = checks.problems(host, found, program, kind, spec, needs_torch=needs_torch)
         failures += [(host, Unfit(text)) for text in texts]
-    _show_interpreters(agents, request, facts)
-    for text in checks.differences(facts, program):
-        agents.emit(Notice("warning", text))
     return facts, failures
 
 
-async def furnish(
-    supervisor: Supervisor, request: Request[ClusterSpec], hosts: Sequence[Host]
-) -> tuple[list[AgentClient], list[tuple[Host, Exception]]]:
-    """Ship the project if asked to. Returns the clients that are fit to go on, and why the others are not."""
-    clients = [supervisor.agents.clients[host] for host in hosts]
-    failures = [(client.host, client.failure) for client in clients if client.failure is not None]
-    clients = [client for client in clients if client.alive]
-    if request.spec.sync and clients:
-        failures += await sync(supervisor, request, clients)
-    failed = {host for host, _ in failures}
-    return [client for client in clients if client.host not in failed], failures
+def describe_hosts(agents: AgentGroup, facts: Mapping[Host, Facts], program: str | None) -> None:
+    """Say which interpreter each host uses, and how the hosts differ."""
 
+    def interpreter(host: Host, found: Facts) -> tuple[str, Level, str]:
+        expected = found.info.python in (sys.executable, host.python or agents.request.spec.python)
+        return (
+            host.label,
+            "verbose" if expected else "info",
+            f"using {found.info.python} in {found.inspection.folder}",
+        )
 
-def _show_interpreters(agents: AgentGroup, request: Request[GroupSpec], facts: Mapping[Host, Facts]) -> None:
-    groups: dict[tuple[str, str], list[str]] = {}
-    for host, found in facts.items():
-        expected = found.info.python in (sys.executable, host.python or request.spec.python)
-        text = f"using {found.info.python} in {found.inspection.folder}"
-        groups.setdefault(("verbose" if expected else "info", text), []).append(host.label)
-    for (level, text), labels in groups.items():
-        agents.emit(Notice(level, f"{fold(labels)}: {text}"))
+    agents.tell((interpreter(host, found) for host, found in facts.items()), once=True)
+    for text in checks.differences(facts, program):
+        agents.emit(Notice("warning", text))

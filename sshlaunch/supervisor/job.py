@@ -3,31 +3,33 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import functools
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
+from ..agent import machine
+from ..errors import SshlaunchError
 from ..hosts import Host, fold
 from ..inputs.request import JobRequest
-from ..plan.facts import Facts, Rendezvous
+from ..plan.facts import Facts
+from ..plan.placement import Placement, hosts_of
 from ..plan.plan import Plan, make_plan
-from ..remote.group import AgentGroup, HostsFailed, fail_on
+from ..remote.client import AgentClient
+from ..remote.failures import fail_on
+from ..remote.group import CALL_LIMIT, AgentGroup
 from ..runs.events import Notice, Outcome, Restarting, StateChanged
-from ..transport.stream import Unfit
-from . import preload, rendezvous
-from .attempt import Attempt
-from .inspection import CHECK_LIMIT
-from .recovery import Roster
+from . import rendezvous, restarts
+from .fencing import fence
+from .preload import Preloader
+from .recovery import Restart, place_first
 from .supervisor import Supervisor
-
-# An attempt that ends sooner has failed quickly. The pause before the next doubles with each one in a row.
-_QUICK, _LONGEST_PAUSE = 60.0, 60.0
 
 
 class JobHooks:
-    """What a job carries to its hosts and back, beside its script. A plain job carries nothing."""
+    """What a job takes to its hosts and brings back, beside its script. A plain job has nothing."""
 
-    async def deliver(self, agents: AgentGroup, facts: Mapping[Host, Facts]) -> None:
+    async def deliver(self, agents: AgentGroup, hosts: Sequence[Host]) -> None:
         """Called before each attempt."""
 
     async def collect(self, agents: AgentGroup, outcome: Outcome) -> None:
@@ -36,109 +38,94 @@ class JobHooks:
 
 async def run_job(request: JobRequest, hooks: JobHooks, supervisor: Supervisor) -> Outcome:
     spec, agents = request.spec, supervisor.agents
-    roster = Roster(request, supervisor)
-    if request.preload:
-        agents.on_connected = functools.partial(preload.start_early, request)
-    await roster.gather()
+    preloader = Preloader(request, agents)
+    prepare = functools.partial(_prepare, request, supervisor, hooks, preloader)
+    placement, facts = await place_first(request, supervisor, preloader.start_early)
     if spec.max_restarts:
-        await _warn_of_private_disks(agents, roster.facts, supervisor.run_id)
-    pause = 0.0
+        await _warn_of_private_disks(agents, hosts_of(placement)[0], supervisor.run_id)
+    plan = await prepare(placement, facts)
+    # From here on, nobody may be there to answer.
+    supervisor.prompter.mute()
+    demoted: set[Host] = set()
+    quick_failures = 0
     while True:
-        number = len(supervisor.attempts)
-        try:
-            plan = await _prepare(request, hooks, roster, supervisor)
-        except HostsFailed as failure:
-            if number == 0:
-                raise
-            await roster.recover(failure)
-            continue
-        # From here on, nobody may be there to answer.
-        supervisor.prompter.mute()
-        _announce(supervisor, plan)
-        if (
-            number == 0
-            and not plan.partial
-            and request.shown_ranks
-            and request.shown_ranks.isdisjoint(plan.hosts)
-        ):
-            agents.emit(
-                Notice(
-                    "warning", f"--show-ranks names none of the ranks, which are 0 to {plan.world_size - 1}"
-                )
-            )
-        attempt, began = Attempt(agents, plan, spec, hang_timeout=spec.hang_timeout), time.monotonic()
-        outcome = await supervisor.watch(attempt)
-        if outcome.reason == "succeeded" or supervisor.stopped_by or number == spec.max_restarts:
+        _announce(request, supervisor, plan)
+        began = time.monotonic()
+        outcome, ended = await supervisor.watch(plan, spec.hang_timeout)
+        if outcome.reason == "succeeded" or supervisor.is_ending or plan.attempt == spec.max_restarts:
             await hooks.collect(agents, outcome)
             return outcome
 
-        pause = pause if time.monotonic() - began < _QUICK else 0
+        quick_failures = quick_failures + 1 if time.monotonic() - began < restarts.QUICK else 1
+        pause = restarts.pause_after(quick_failures)
         agents.emit(Restarting(outcome))
         agents.emit(StateChanged("restart"))
         later = f" in {pause:g} s" if pause else ""
-        agents.emit(Notice("warning", f"restarting{later} ({number + 1} of {spec.max_restarts})"))
+        agents.emit(Notice("warning", f"restarting{later} ({plan.attempt + 1} of {spec.max_restarts})"))
         await asyncio.sleep(pause)
-        pause = min(2 * pause or 1, _LONGEST_PAUSE)
-        await roster.mend(attempt, outcome)
+        await fence(agents, ended, outcome)
+        restart = Restart(request, supervisor, placement, demoted)
+        plan = await restart.prepare(ended, prepare)
+        placement = restart.placement
 
 
-async def _prepare(request: JobRequest, hooks: JobHooks, roster: Roster, supervisor: Supervisor) -> Plan:
-    agents = supervisor.agents
-    await hooks.deliver(agents, roster.facts)
-    meeting = await _meet(request, agents, roster.facts)
-    if request.preload:
-        await preload.await_warmth(
-            request, agents, {seat.host: seat.slots for seat in roster.seats if seat.host}
+async def _prepare(
+    request: JobRequest,
+    supervisor: Supervisor,
+    hooks: JobHooks,
+    preloader: Preloader,
+    placement: Placement,
+    facts: Mapping[Host, Facts],
+) -> Plan:
+    agents, hosts, layout = supervisor.agents, hosts_of(placement), request.selection.layout
+    await hooks.deliver(agents, hosts)
+    if layout is not None:
+        meeting = await rendezvous.join(agents, hosts[0], facts[hosts[0]], layout)
+    else:
+        # The user's address is that of the master that they chose, and not of a spare in its place.
+        address = request.spec.master_addr if hosts[0] == request.pool.hosts[0] else None
+        meeting = await rendezvous.arrange(
+            agents, {h: facts[h] for h in hosts}, address, request.spec.master_port
         )
-    fail_on((host, error) for host, error in agents.failures if host in roster.facts)
-    return make_plan(request, roster.seats, meeting, supervisor.run_id, len(supervisor.attempts))
+    await preloader.await_imports(placement)
+    fail_on(agents.failures(hosts))
+    return make_plan(request, placement, facts, meeting, supervisor.run_id, len(supervisor.attempts))
 
 
-async def _meet(request: JobRequest, agents: AgentGroup, facts: Mapping[Host, Facts]) -> Rendezvous:
-    first = next(iter(facts))
-    if request.selection.layout is not None:
-        return await rendezvous.join(agents, first, facts[first], request.selection.layout)
-    # The user's address is that of the master that they chose, and not of a spare in its place.
-    address = request.spec.master_addr if first == request.pool.hosts[0] else None
-    return await rendezvous.arrange(agents, facts, address, request.spec.master_port)
-
-
-def _announce(supervisor: Supervisor, plan: Plan) -> None:
+def _announce(request: JobRequest, supervisor: Supervisor, plan: Plan) -> None:
     ranks = f"{plan.world_size} rank{'s' * (plan.world_size > 1)}"
-    hosts = fold(node.host.label for node in plan.nodes)
     logs = "" if plan.attempt or supervisor.log_dir is None else f"; logs in {supervisor.log_dir}"
-    supervisor.emit(Notice("info", f"starting {ranks} on {hosts}{logs}"))
+    supervisor.emit(Notice("info", f"starting {ranks} on {fold(plan.ranks_on)}{logs}"))
+    if (
+        request.shown_ranks
+        and request.shown_ranks.isdisjoint(plan.hosts)
+        and not (plan.attempt or plan.partial)
+    ):
+        supervisor.emit(
+            Notice("warning", f"--show-ranks names none of the ranks, which are 0 to {plan.world_size - 1}")
+        )
 
 
-async def _warn_of_private_disks(agents: AgentGroup, facts: Mapping[Host, Facts], run_id: str) -> None:
+async def _warn_of_private_disks(agents: AgentGroup, master: Host, run_id: str) -> None:
     """Resuming needs a checkpoint that every node can read, spares included."""
-    first, *others = sorted(agents.alive, key=lambda client: client.host not in facts)
-    if not others:
+    first, name, folder = agents.clients[master], f".sshlaunch-{run_id}", agents.request.folder_on(master)
+    others = [client for client in agents.alive if client is not first]
+
+    async def has_mark(client: AgentClient) -> bool:
+        return await client.call(machine.has_mark, folder=agents.request.folder_on(client.host), name=name)
+
+    async def leave_mark(client: AgentClient) -> None:
+        await client.call(machine.leave_mark, folder=folder, name=name)
+
+    # Where nothing can be written there, the checkpoints go somewhere else. A host that is lost shows later.
+    if not others or (await agents.each("checking", [first], leave_mark, CALL_LIMIT))[1]:
         return
-    name = f".sshlaunch-{run_id}"
-    folder = facts[first.host].inspection.folder
     try:
-        await first.request("machine.leave_mark", folder=folder, name=name)
-    except Unfit:
-        return  # Nothing can be written there, so the checkpoints go somewhere else.
-    try:
-        seen, _ = await agents.each(
-            "checking",
-            others,
-            lambda client: client.request(
-                "machine.has_mark", folder=agents.request.folder_on(client.host), name=name
-            ),
-            CHECK_LIMIT,
-        )
+        seen, _ = await agents.each("checking", others, has_mark, CALL_LIMIT)
     finally:
-        await agents.each(
-            "checking",
-            [first],
-            lambda client: client.request("machine.remove_mark", folder=folder, name=name),
-            5,
-        )
-    apart = [host.label for host, found in seen.items() if not found]
-    if apart:
+        with contextlib.suppress(SshlaunchError, asyncio.TimeoutError):
+            await asyncio.wait_for(first.call(machine.remove_mark, folder=folder, name=name), 5)
+    if apart := [host.label for host, found in seen.items() if not found]:
         text = f"{first.label} does not share {folder} with {fold(apart)}"
         agents.emit(
             Notice("warning", f"{text}. A restart can resume only from checkpoints that every node can read")

@@ -2,53 +2,65 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import asyncio
+import contextlib
 
-from ..hosts import Host, fold
+from ..agent.serve import Agent
+from ..errors import SshlaunchError
 from ..inputs.request import JobRequest
 from ..plan.commands import rank_command
 from ..plan.environment import chosen_environment, unless_set
+from ..plan.placement import Placement
 from ..plan.plan import automatic_for_ranks, script_and_arguments
 from ..remote.client import AgentClient
 from ..remote.group import AgentGroup
-from ..runs.events import Notice
 
 
-def start_early(request: JobRequest, client: AgentClient) -> None:
-    """While other hosts are still connecting, unless the code or the number of ranks is yet to come."""
-    if client.host.slots and not request.spec.sync:
-        _start(request, client, client.host.slots)
+class Preloader:
+    """It does nothing for a job without --preload."""
 
+    def __init__(self, request: JobRequest, agents: AgentGroup) -> None:
+        self._request = request
+        self._agents = agents
+        self._early: dict[AgentClient, asyncio.Task[None]] = {}
 
-async def await_warmth(request: JobRequest, agents: AgentGroup, slots: Mapping[Host, int]) -> None:
-    clients = [agents.clients[host] for host in slots]
-    for client in clients:
-        _start(request, client, slots[client.host])
-    warnings: dict[str, list[str]] = {}
-    for host, texts in (
-        await agents.all(
-            "preloading", clients, lambda client: client.request("warmth"), request.spec.hang_timeout
+    def start_early(self, client: AgentClient) -> None:
+        """While other hosts are still connecting, unless the code or the number of ranks is yet to come."""
+
+        async def start(slots: int) -> None:
+            # What is wrong shows in the checks, or when it is tried again.
+            with contextlib.suppress(SshlaunchError):
+                await self._start(client, slots)
+
+        if self._request.preload and client.host.slots and not self._request.spec.sync:
+            self._early[client] = self._agents.background.task("preload", start(client.host.slots))
+
+    async def await_imports(self, placement: Placement) -> None:
+        slots = {node.host: node.slots for node in placement if node.host and self._request.preload}
+
+        async def finish(client: AgentClient) -> list[str]:
+            if client in self._early:
+                await self._early.pop(client)
+            await self._start(client, slots[client.host])
+            return await client.call(Agent.await_preload)
+
+        found = await self._agents.all(
+            "preloading", self._agents.of(slots), finish, self._request.spec.hang_timeout
         )
-    ).items():
-        for text in texts:
-            warnings.setdefault(text, []).append(host.label)
-    for text, labels in warnings.items():
-        agents.emit(Notice("warning", f"{fold(labels)}: {text}"))
+        self._agents.tell(
+            ((host.label, "warning", text) for host in found for text in found[host]), once=True
+        )
 
-
-def _start(request: JobRequest, client: AgentClient, slots: int) -> None:
-    """An agent that has a warm process for this very order keeps it."""
-    info = client.info
-    script, args = script_and_arguments(request, info.scratch)
-    env = {
-        **unless_set(automatic_for_ranks(slots), info),
-        **chosen_environment(request.layers, client.host, info),
-    }
-    command = rank_command(request.spec, info.python, script, args, "0", slots)
-    order = {
-        "modules": request.preload,
-        "folder": request.folder_on(client.host),
-        "env": env,
-        "command": command,
-    }
-    client.send({"type": "preload", **order})
+    async def _start(self, client: AgentClient, slots: int) -> None:
+        request, info = self._request, client.info
+        script, args = script_and_arguments(request, info.scratch)
+        await client.call(
+            Agent.preload,
+            modules=request.preload,
+            command=rank_command(request.spec, info.python, script, args, "0", slots),
+            env={
+                **unless_set(automatic_for_ranks(slots), info),
+                **chosen_environment(request.layers, client.host, info),
+            },
+            folder=request.folder_on(client.host),
+        )

@@ -1,190 +1,208 @@
-"""Which host has which place in a job, and filling the place of one that is lost or keeps failing."""
+"""Finding a sound host for every node of a job: before its first attempt, and before each restart."""
 
 from __future__ import annotations
 
-import asyncio
 import collections
-import dataclasses
-import time
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 
-from ..agent.processes import KILL_WAIT
-from ..agent.wire import beat_interval
 from ..errors import SshlaunchError
 from ..hosts import Host, fold
 from ..inputs.launchers import launcher_of
 from ..inputs.request import JobRequest
 from ..plan.facts import Facts
-from ..plan.plan import NodeAssignment, seats_for, slots_of
-from ..remote.client import AgentClient, Lost
-from ..remote.group import HostsFailed, fail_on
-from ..runs.events import Notice, Outcome, Problem
-from ..transport.stream import Offline
-from .attempt import Attempt
-from .inspection import survey
+from ..plan.placement import Placement, hosts_of, place, slots_of
+from ..plan.plan import Plan
+from ..remote.client import AgentClient
+from ..remote.failures import Failure, HostsFailed, fail_on
+from ..runs.events import HostReplaced, Notice, Outcome, Problem
+from ..transport.stream import Lost, Unfit
+from . import restarts
+from .attempt.state import State
+from .inspection import describe_hosts, inspect_hosts, ready_hosts
 from .supervisor import Supervisor
 
-# How often a host may lose its connection during one recovery and still be trusted with its place.
-_BREAKS = 3
+# How often a host is dialled during one restart and still trusted with its place.
+_LOGINS = 3
+
+# Does what an attempt needs of checked hosts, such as the rendezvous. Raises HostsFailed.
+Prepare = Callable[[Placement, Mapping[Host, Facts]], Awaitable[Plan]]
 
 
-class Roster:
-    """The others keep their node ranks when a host is replaced, and the world size never changes."""
+async def place_first(
+    request: JobRequest, supervisor: Supervisor, on_connected: Callable[[AgentClient], None]
+) -> tuple[Placement, dict[Host, Facts]]:
+    """Connect to and check every host. Only a spare may fail."""
+    spares = request.selection.spares
+    await supervisor.agents.connect([*request.pool.hosts, *spares], on_connected)
+    facts, failures = await _check(request, supervisor, [*request.pool.hosts, *spares])
+    describe_hosts(supervisor.agents, facts, request.program)
+    fail_on((host, error) for host, error in failures if host not in spares)
+    placement = place(request.selection, facts)
+    unready = {host: _first_line(error) for host, error in failures}
+    for host in spares:
+        if host not in unready and slots_of(host, facts[host]) < min(node.slots for node in placement):
+            unready[host] = "it has fewer slots than any node"
+    for host, why in unready.items():
+        supervisor.emit(Notice("warning", f"the spare {host.label} is not ready: {why}"))
+    if ready := [host.label for host in spares if host not in unready]:
+        supervisor.emit(Notice("info", f"standing by: {fold(ready)}"))
+    return placement, facts
 
-    def __init__(self, request: JobRequest, supervisor: Supervisor) -> None:
+
+class Restart:
+    """The search before one restart. It checks every node, and has `place` fill in for those that fail.
+
+    `demoted` holds the hosts that have lost a place in this run, and is kept up to date.
+    """
+
+    def __init__(
+        self, request: JobRequest, supervisor: Supervisor, placement: Placement, demoted: set[Host]
+    ) -> None:
+        self.placement = placement
         self._request = request
         self._supervisor = supervisor
         self._agents = supervisor.agents
-        self._spares = list(request.selection.spares)
-        # Replaced for being the culprit. They are better than nobody.
-        self._benched: list[Host] = []
-        # Spares that have a place, and have not yet been through a start.
-        self._untried: list[Host] = []
-        self._breaks: collections.Counter[Host] = collections.Counter()
-        self._last_culprit: str | None = None
-        self.seats: list[NodeAssignment] = []
+        self._demoted = demoted
+        self._first_hosts = hosts_of(placement)
+        self._facts: dict[Host, Facts] = {}
+        # Why each is of no use for this restart, as the rest of a sentence that begins with its name.
+        self._ruled_out: dict[Host, str] = {}
+        self._guesses: dict[str, str] = {}
+        self._logins: collections.Counter[Host] = collections.Counter()
 
-    @property
-    def facts(self) -> dict[Host, Facts]:
-        """Of the nodes that this supervisor starts, in order."""
-        return {seat.host: seat.facts for seat in self.seats if seat.host and seat.facts}
+    async def prepare(self, ended: State, prepare: Prepare) -> Plan:
+        """`ended` is the last attempt, which has been fenced. Raises HostsFailed if a node stays without a host."""
+        offender = restarts.repeat_offender(self._supervisor.attempts)
+        for host in self._first_hosts:
+            self._logins[host] += host.label in ended.unconfirmed
+            if host.label in ended.done and ended.done[host.label].survivors:
+                self._ruled_out[host] = "has a process that cannot be killed"
+            elif host.label == offender:
+                self._demoted.add(host)
+        while True:
+            await self._move_to(await self._find_placement())
+            try:
+                plan = await prepare(self.placement, self._facts)
+            except HostsFailed as failure:
+                self._blame(failure.outcome.problems)
+            else:
+                self._demoted -= set(hosts_of(self.placement))
+                return plan
 
-    async def gather(self) -> None:
-        """Connect to and check every host. Only a spare may fail."""
-        hosts = [*self._request.pool.hosts, *self._spares]
-        await self._agents.connect(hosts)
-        facts, failures = await self._survey(hosts)
-        fail_on((host, error) for host, error in failures if host not in self._spares)
-        self.seats = seats_for(self._request, facts)
-        unready = {host: _first_line(error) for host, error in failures}
-        for host in self._spares:
-            if host not in unready and slots_of(host, facts[host]) < min(seat.slots for seat in self.seats):
-                unready[host] = "it has fewer slots than any node"
-        for host, why in unready.items():
-            self._say("warning", f"the spare {host.label} is not ready: {why}")
-        if ready := [host.label for host in self._spares if host not in unready]:
-            self._say("info", f"standing by: {fold(ready)}")
-
-    async def mend(self, attempt: Attempt, outcome: Outcome) -> None:
-        """Return once nothing of `attempt` can be running and every place has a sound host, or raise."""
-        self._untried.clear()
-        self._breaks.clear()
-        if any(states != {"D"} for states in attempt.survivors.values()):
-            raise _cannot_restart("the last attempt's processes are not all gone", unclean=outcome.unclean)
-        for client in attempt.leaving:
-            client.fail(Lost("its agent was told to end"))
-        regained = await asyncio.gather(*map(self._see_off, attempt.unconfirmed))
-        # A process that is stuck in the kernel will never run again, but it holds its GPU.
-        stuck = {client.host: "has a process that cannot be killed" for client in attempt.survivors}
-        await self._refill(stuck, regained)
-        culprit = outcome.culprit.host if outcome.culprit else None
-        twice = next((host for host in self.facts if host.label == culprit == self._last_culprit), None)
-        self._last_culprit = culprit
-        if twice is not None and await self._replace(twice, "was the culprit twice running", self._spares):
-            self._benched.append(twice)
-
-    async def recover(self, failure: HostsFailed) -> None:
-        """After trouble in preparing a restart: deal with the hosts at fault, or raise."""
-        problems = {problem.host: problem.text.partition("\n")[0] for problem in failure.outcome.problems}
-        # A master that nobody reaches shows as everybody else's problem, so the newcomers go first.
-        suspects = [host for host in self.facts if host in self._untried]
-        suspects = suspects or [host for host in self.facts if host.label in problems]
-        if all(self._agents.clients[host].alive for host in self.facts):
-            why = next(iter(problems.values()))
-            await self._refill(
-                {host: f"is unfit ({problems.get(host.label, why)})" for host in suspects[:1]}, []
+    async def _find_placement(self) -> Placement:
+        """`place` takes a host that has no facts yet for sound. So check those that it picks, and ask again."""
+        while True:
+            found = place(
+                self._request.selection, self._facts, self.placement, self._ruled_out, self._demoted
             )
-        else:
-            await self._refill({}, [])
-
-    async def _refill(self, vacant: dict[Host, str], dialled: list[Host]) -> None:
-        """Until all places are filled by live hosts. Another may break while this waits for one."""
-        while True:
-            broken = [host for host in self.facts if not self._agents.clients[host].alive]
-            again = [host for host in broken if host not in dialled and host not in vacant]
-            if not (vacant or dialled or again):
-                return
-            self._breaks.update(again)
-            vacant |= {host: "keeps losing its connection" for host in again if self._breaks[host] > _BREAKS}
-            again = [host for host in again if host not in vacant]
-            await self._agents.connect(again)
-            facts, failures = await self._survey([*dialled, *again])
-            vacant |= {host: f"stays lost ({_first_line(error)})" for host, error in failures}
-            self.seats = [
-                dataclasses.replace(seat, facts=facts[seat.host]) if seat.host in facts else seat
-                for seat in self.seats
+            hosts = hosts_of(found)
+            unchecked = [
+                host for host in hosts if host not in self._facts or not self._agents.clients[host].alive
             ]
-            for host, why in vacant.items():
-                if not await self._replace(host, why, self._spares + self._benched):
-                    raise _cannot_restart("no spare with enough slots is ready", (Problem(host.label, why),))
-                await self._agents.clients[host].close(0)
-            vacant, dialled = {}, []
+            if len(hosts) < len(found):
+                raise self._no_spare(found)
+            if not unchecked:
+                return found
+            await self._check(unchecked)
 
-    async def _survey(self, hosts: Sequence[Host]) -> tuple[dict[Host, Facts], list[tuple[Host, Exception]]]:
-        request = self._request
-        needs_torch = launcher_of(request.spec).uses_torchrun
-        return await survey(self._supervisor, request, hosts, request.program, needs_torch=needs_torch)
-
-    async def _see_off(self, old: AgentClient) -> Host:
-        """Dial a host again until it has confirmed its clean-up, or has had the time to do it alone."""
-        spec, host, clients = self._request.spec, old.host, self._agents.clients
-        # Counted from when we gave up: until then it may still have heard us.
-        deadline = (
-            old.failed_at + spec.lost_timeout + spec.grace + 2 * beat_interval(spec.lost_timeout) + KILL_WAIT
+    async def _check(self, hosts: list[Host]) -> None:
+        # A login that has been tried in this restart is repeated only if it worked and then broke.
+        broken = [
+            host
+            for host, error in self._agents.failures(hosts)
+            if isinstance(error, Lost) or not self._logins[host]
+        ]
+        for host in broken:
+            if self._logins[host] >= _LOGINS:
+                self._rule_out(host, Lost("it keeps losing its connection"))
+        await self._connect([host for host in broken if host not in self._ruled_out])
+        facts, failures = await _check(
+            self._request, self._supervisor, [h for h in hosts if h not in self._ruled_out]
         )
-        pause, announced = 0.5, False
-        while True:
-            last_try = time.monotonic() >= deadline
-            if not clients[host].alive:
-                await self._agents.connect([host])
-            if await self._confirms(clients[host], old) or last_try:
-                return host
-            left = deadline - time.monotonic()
-            if left > 0 and not announced:
-                announced = True
-                self._say("info", f"{host.label} may still be running its ranks: waiting up to {left:.0f} s")
-            # A refused login is not tried again and again, but a host that was booting gets one more chance.
-            await asyncio.sleep(min(pause, left) if isinstance(clients[host].failure, Offline) else left)
-            pause = min(2 * pause, 30)
+        self._facts |= facts
+        # A new agent may do better: it runs --setup and --sync again, and looks for room anew.
+        again = [host for host in dict(failures) if host in facts and not self._logins[host]]
+        for host, error in failures:
+            self._facts.pop(host, None)
+            if host not in again and not isinstance(error, Lost):
+                self._rule_out(host, error)
+        await self._connect(again)
 
-    async def _confirms(self, client: AgentClient, old: AgentClient) -> bool:
-        found = {"old": old.info.identity, "scratch": old.info.scratch, "grace": self._request.spec.grace}
-        try:
-            answer = await client.request("fencing.end_predecessor", **found)
-        except SshlaunchError:
-            return False
-        if answer == "survives":
-            problem = Problem(client.label, "processes of the last attempt have survived SIGKILL")
-            raise _cannot_restart("the last attempt's processes are not all gone", unclean=(problem,))
-        return bool(answer == "gone")
+    async def _connect(self, hosts: list[Host]) -> None:
+        self._logins.update(hosts)
+        await self._agents.connect(hosts)
 
-    async def _replace(self, host: Host, why: str, candidates: Sequence[Host]) -> bool:
-        index, seat = next((index, seat) for index, seat in enumerate(self.seats) if seat.host == host)
-        for spare in [spare for spare in candidates if (spare.slots or seat.slots) >= seat.slots]:
-            if not self._agents.clients[spare].alive:
-                await self._agents.connect([spare])
-            facts, failures = await self._survey([spare])
-            if failures:
-                self._say("warning", f"the spare {spare.label} is not ready: {_first_line(failures[0][1])}")
-            elif slots_of(spare, facts[spare]) >= seat.slots:
-                (self._spares if spare in self._spares else self._benched).remove(spare)
-                self._untried.append(spare)
-                self.seats[index] = NodeAssignment(seat.slots, spare, facts[spare])
-                self._say("warning", f"{host.label} {why}; {spare.label} takes its place as node {index}")
-                return True
-        return False
+    def _blame(self, problems: Sequence[Problem]) -> None:
+        """A host whose connection broke is dialled again, and explains the others' problems well enough."""
+        nodes = {host.label: host for host in hosts_of(self.placement)}
+        if self._agents.failures(nodes.values()):
+            return
+        newcomers = [label for label, host in nodes.items() if host not in self._first_hosts]
+        for problem in problems:
+            label = restarts.at_fault(problem, newcomers, self._guesses)
+            self._ruled_out.setdefault(nodes[label], f"is unfit ({_first_line(problem.text)})")
+            cleared = [guess for guess, other in self._guesses.items() if other == label]
+            self._ruled_out = {
+                host: why for host, why in self._ruled_out.items() if host.label not in cleared
+            }
+            self._guesses = {guess: other for guess, other in self._guesses.items() if guess not in cleared}
+            if problem.peer is not None and not cleared:
+                self._guesses[label] = problem.host if label == problem.peer else problem.peer
 
-    def _say(self, level: str, text: str) -> None:
-        self._agents.emit(Notice(level, text))
+    def _rule_out(self, host: Host, error: SshlaunchError) -> None:
+        why = _first_line(error)
+        if host not in hosts_of(self.placement) and host not in self._ruled_out:
+            self._agents.emit(Notice("warning", f"the spare {host.label} is not ready: {why}"))
+        self._ruled_out.setdefault(
+            host, f"{'is unfit' if isinstance(error, Unfit) else 'stays lost'} ({why})"
+        )
+
+    async def _move_to(self, placement: Placement) -> None:
+        changes = [
+            (node_rank, old, new)
+            for node_rank, (old, new) in enumerate(
+                zip(hosts_of(self.placement), hosts_of(placement), strict=True)
+            )
+            if old != new
+        ]
+        for node_rank, old, new in changes:
+            why = self._why_not(old)
+            self._agents.emit(HostReplaced(node_rank, old.label, new.label, why))
+            self._agents.emit(
+                Notice("warning", f"{old.label} {why}; {new.label} takes its place as node {node_rank}")
+            )
+            self._demoted.add(old)
+        self.placement = placement
+        if changes:
+            describe_hosts(
+                self._agents, {host: self._facts[host] for host in hosts_of(placement)}, self._request.program
+            )
+        await self._agents.disconnect(old for _, old, _ in changes if old in self._ruled_out)
+
+    def _why_not(self, host: Host) -> str:
+        fewer = "is unfit (it has fewer GPUs than before)"
+        return self._ruled_out.get(host) or (
+            "was the culprit twice running" if host in self._demoted else fewer
+        )
+
+    def _no_spare(self, found: Placement) -> HostsFailed:
+        vacated = [old for old, new in zip(hosts_of(self.placement), found, strict=True) if new.host is None]
+        problems = tuple(Problem(host.label, self._why_not(host)) for host in vacated)
+        unfit = all(problem.text.startswith("is unfit") for problem in problems)
+        cause = "cannot restart: no spare with enough slots is ready"
+        return HostsFailed(Outcome("unfit" if unfit else "lost", 255, problems=problems, cause=cause))
 
 
-def _cannot_restart(
-    why: str, problems: tuple[Problem, ...] = (), unclean: tuple[Problem, ...] = ()
-) -> HostsFailed:
-    return HostsFailed(
-        Outcome("lost", 255, problems=problems, unclean=unclean, cause=f"cannot restart: {why}")
+async def _check(
+    request: JobRequest, supervisor: Supervisor, hosts: Sequence[Host]
+) -> tuple[dict[Host, Facts], list[Failure]]:
+    clients, failures = await ready_hosts(supervisor, hosts)
+    needs_torch = launcher_of(request.spec).uses_torchrun
+    facts, unfit = await inspect_hosts(
+        supervisor.agents, request, clients, request.program, needs_torch=needs_torch
     )
+    return facts, failures + unfit
 
 
-def _first_line(error: Exception) -> str:
+def _first_line(error: object) -> str:
     return str(error).partition("\n")[0]

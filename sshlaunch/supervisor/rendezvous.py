@@ -8,13 +8,15 @@ import secrets
 import time
 from collections.abc import Mapping, Sequence
 
-from ..agent.wire import Message
+from ..agent import network
+from ..agent.network import Route
 from ..hosts import Host
 from ..inputs.selection import Layout
 from ..plan import addresses
 from ..plan.facts import Facts, Rendezvous
 from ..remote.client import AgentClient
-from ..remote.group import AgentGroup, fail_on
+from ..remote.failures import fail_on
+from ..remote.group import AgentGroup
 from ..runs.events import Notice
 from ..transport.stream import Unfit
 
@@ -39,7 +41,7 @@ async def arrange(
     else:
         rounds = [("as given", [named.strip("[]")])] if named else addresses.candidates(facts[master.host])
         lookups = asyncio.gather(
-            *(client.request("network.own_address") for client in clients), return_exceptions=True
+            *(client.call(network.own_address) for client in clients), return_exceptions=True
         )
         address, routes = await probe.reach_master(clients, rounds)
         sources = _sources(routes)
@@ -63,7 +65,7 @@ async def join(agents: AgentGroup, host: Host, facts: Facts, layout: Layout) -> 
         if layout.node_rank == 0:
             await _Probe(agents).listen(client, layout.port)
             # The port is free. Other nodes may be calling already, and would take our listener for the store.
-            await client.request("network.stop_listening")
+            await client.call(network.stop_listening)
         source = await _await_route(agents, client, layout.master)
         if len(layout.slots) == 1:
             return {}
@@ -71,9 +73,10 @@ async def join(agents: AgentGroup, host: Host, facts: Facts, layout: Layout) -> 
         if way != source and layout.peer:
             # Better than that guess, but not worth waiting for: nothing else needs the peer's name.
             with contextlib.suppress(Unfit):
-                way = await client.request("network.route_to", name=layout.peer) or way
-        own = await client.request("network.own_address")
-        return _interfaces(agents, {host: facts}, {host: way}, {host: own})
+                found = await client.call(network.route_to, name=layout.peer)
+                way = found or way
+        own = await client.call(network.own_address)
+        return _interfaces(agents, {host: facts}, {host: way}, {host: own} if own else {})
 
     return Rendezvous(
         layout.master, layout.port, (await agents.all("checking", [agents.clients[host]], look))[host]
@@ -83,10 +86,9 @@ async def join(agents: AgentGroup, host: Host, facts: Facts, layout: Layout) -> 
 async def _await_route(agents: AgentGroup, client: AgentClient, name: str) -> str:
     async def route() -> str | None:
         try:
-            found: str | None = await client.request("network.route_to", name=name)
+            return await client.call(network.route_to, name=name)
         except Unfit as error:
             raise Unfit(f"there is no way to the master, {name}: {error}. Check --master-addr") from None
-        return found
 
     began = time.monotonic()
     source = await route()
@@ -111,48 +113,52 @@ class _Probe:
     async def listen(self, client: AgentClient, port: int | None) -> None:
         self._tokens[client] = secrets.token_hex(8)
         try:
-            self.ports[client] = await client.request("network.listen", port=port, token=self._tokens[client])
+            self.ports[client] = await client.call(network.listen, port=port, token=self._tokens[client])
         except Unfit as error:
             if not port:
                 raise
             raise Unfit(f"port {port} cannot be used: {error}. Choose another with --master-port") from None
 
-    async def _call(
-        self, caller: AgentClient, callee: AgentClient, batch: Sequence[str]
-    ) -> dict[str, Message]:
-        where = {"addresses": batch, "port": self.ports[callee], "token": self._tokens[callee]}
-        return dict(await caller.request("network.reach", **where, timeout=_REACH_TIMEOUT))
+    async def _call(self, caller: AgentClient, callee: AgentClient, batch: Sequence[str]) -> dict[str, Route]:
+        port, token = self.ports[callee], self._tokens[callee]
+        return await caller.call(
+            network.reach, addresses=batch, port=port, token=token, timeout=_REACH_TIMEOUT
+        )
 
     async def reach_master(
         self, clients: list[AgentClient], rounds: list[tuple[str, list[str]]]
-    ) -> tuple[str, dict[Host, Message]]:
+    ) -> tuple[str, dict[Host, Route]]:
         master = clients[0]
-        tried: dict[str, dict[Host, Message]] = {}
+        tried: dict[str, dict[Host, Route]] = {}
         for why, batch in rounds:
 
-            async def call(client: AgentClient, batch: list[str] = batch) -> dict[str, Message]:
+            async def call(client: AgentClient, batch: list[str] = batch) -> dict[str, Route]:
                 return await self._call(client, master, batch)
 
             answers = await self._agents.all("checking the network", clients, call)
             for address in batch:
                 tried[address] = {host: answer[address] for host, answer in answers.items()}
-                if all("source" in route for route in tried[address].values()):
+                if all(route.error is None for route in tried[address].values()):
                     text = f"MASTER_ADDR={address}, port {self.ports[master]}: all hosts reached it ({why})"
                     self._agents.emit(Notice("verbose", text))
                     return address, tried[address]
         real = {address: routes for address, routes in tried.items() if address != "127.0.0.1"} or tried
         address, best = max(
-            real.items(), key=lambda item: sum("source" in route for route in item[1].values())
+            real.items(), key=lambda item: sum(route.error is None for route in item[1].values())
         )
+
+        # Where another host has got through, the master is not at fault.
+        reached = any(route.error is None for host, route in best.items() if host != master.host)
 
         def problem(host: Host) -> Unfit:
             found = _results({address: routes[host] for address, routes in real.items()})
             return Unfit(
                 f"cannot reach port {self.ports[master]} of {master.label} at {found}.\n"
-                "Open any firewall between the hosts, or choose by hand with --master-addr or --interface"
+                "Open any firewall between the hosts, or choose by hand with --master-addr or --interface",
+                None if reached else master.label,
             )
 
-        fail_on((host, problem(host)) for host, route in best.items() if "error" in route)
+        fail_on((host, problem(host)) for host, route in best.items() if route.error)
         return address, best
 
     async def reach_neighbours(
@@ -162,12 +168,12 @@ class _Probe:
         callers = dict(zip(clients[1:], clients, strict=False))
 
         async def be_called(client: AgentClient) -> None:
-            tried: dict[str, Message] = {}
+            tried: dict[str, Route] = {}
             for batch in ([sources[client.host]], addresses.outside(facts[client.host])):
                 tried |= await self._call(
                     callers[client], client, [address for address in batch if address not in tried]
                 )
-                if any("source" in route for route in tried.values()):
+                if any(route.error is None for route in tried.values()):
                     return
             raise Unfit(
                 f"{callers[client].label} cannot connect to it at {_results(tried)}.\n"
@@ -178,17 +184,15 @@ class _Probe:
         await self._agents.all("checking the network", remote, be_called)
 
 
-def _results(routes: Mapping[str, Message]) -> str:
-    return ", ".join(f"{address} ({route.get('error', 'works')})" for address, route in routes.items())
+def _results(routes: Mapping[str, Route]) -> str:
+    return ", ".join(f"{address} ({route.error or 'works'})" for address, route in routes.items())
 
 
-def _sources(routes: Mapping[Host, Message]) -> dict[Host, str]:
+def _sources(routes: Mapping[Host, Route]) -> dict[Host, str]:
     """A name can lead the master to itself over loopback. Its way to the others is the address that they used."""
-    used = next(
-        (route["peer"] for route in routes.values() if not addresses.is_loopback(route["peer"])), None
-    )
+    used = next((route.peer for route in routes.values() if not addresses.is_loopback(route.peer)), None)
     return {
-        host: used if used and addresses.is_loopback(route["source"]) else route["source"]
+        host: used if used and addresses.is_loopback(route.source) else route.source
         for host, route in routes.items()
     }
 

@@ -1,21 +1,33 @@
-"""The thread that conducts a run, and the way in for the user's signals."""
+"""The loop that conducts a run, and the way in for signals, other commands and the hosts' news."""
 
 from __future__ import annotations
 
 import asyncio
 import contextlib
 import dataclasses
+import functools
 import json
+import os
 import signal
 import socket
 from collections.abc import Awaitable, Callable
 
+from ..agent import protocol
+from ..errors import SshlaunchError
+from ..files.snapshot import Snapshot
 from ..inputs.request import Request
 from ..inputs.spec import ClusterSpec
-from ..remote.group import AgentGroup, HostsFailed
-from ..runs.events import Emit, Outcome
-from ..transport.prompts import Hush, Prompter
-from .attempt import Attempt
+from ..plan.plan import Plan
+from ..remote.client import AgentClient
+from ..remote.failures import HostsFailed
+from ..remote.group import AgentGroup, GroupNews
+from ..runs.background import Background
+from ..runs.events import INTERNAL_ERROR, ConnectionLost, Emit, HostAnswering, HostSilent, Outcome
+from ..transport.prompts import Prompter
+from ..transport.stream import Lost
+from .attempt.driver import Driver
+from .attempt.state import Heard, Signalled, State
+from .attempt.step import LAST_WORD
 
 # `timeout` signals both its child and the child's group. Within this time, that counts as one signal.
 _ECHO = 0.02
@@ -24,7 +36,7 @@ Work = Callable[["Supervisor"], Awaitable[Outcome]]
 
 
 class Supervisor:
-    """Runs `work`, which is a job, a command, a check or a copy, and closes every connection after it."""
+    """Runs one piece of work, which is a job, a command, a check or a copy, and closes every connection after it."""
 
     agents: AgentGroup
 
@@ -33,53 +45,65 @@ class Supervisor:
         request: Request[ClusterSpec],
         run_id: str,
         log_dir: str | None,
-        work: Work,
         emit: Emit,
-        hush: Hush,
+        prompter: Prompter,
+        background: Background,
+        on_stop: Callable[[], None],
     ) -> None:
+        self._on_stop = on_stop
         self.run_id = run_id
         self.log_dir = log_dir
         self.emit = emit
-        self.on_stop_order: Callable[[], None] = lambda: self.deliver(signal.SIGTERM)
+        self.prompter = prompter
         self.attempts: list[Outcome] = []
         self.stopped_by: signal.Signals | None = None
-        self.prompter = Prompter(hush)
         self._request = request
-        self._work = work
+        self._background = background
         self._loop = asyncio.new_event_loop()
+        self._loop.set_exception_handler(background.on_loop_error)
         self._task: asyncio.Future[Outcome] | None = None
-        self._attempt: Attempt | None = None
+        self._driver: Driver | None = None
         self._pending: set[signal.Signals] = set()
 
-    def run(self, control: socket.socket | None) -> Outcome:
+    @property
+    def is_ending(self) -> bool:
+        return self.stopped_by is not None or self._background.bug.done()
+
+    @functools.cached_property
+    def snapshot(self) -> Snapshot:
+        """The project as `--sync` ships it to every host of this run."""
+        return Snapshot(self._request, os.path.dirname(self.log_dir or ""), self.emit, self.prompter)
+
+    def run(self, work: Work, control: socket.socket | None) -> Outcome:
         """Blocks until the run is over and the hosts are clean. Other commands may call on `control`."""
-        try:
-            outcome = self._loop.run_until_complete(self._serve(control))
-            return dataclasses.replace(outcome, attempts=tuple(self.attempts))
-        finally:
-            self._loop.run_until_complete(self._loop.shutdown_default_executor())
-            self._loop.close()
+        with contextlib.closing(self._loop):
+            outcome = self._loop.run_until_complete(self._serve(work, control))
+        return dataclasses.replace(outcome, attempts=tuple(self.attempts))
 
     def deliver(self, number: signal.Signals) -> None:
         """Safe from any thread and from a signal handler, at any time."""
-        with contextlib.suppress(RuntimeError):  # The run is over, and its loop closed.
-            self._loop.call_soon_threadsafe(self._await_echo, number)
+        self._post(functools.partial(self._await_echo, number))
 
-    async def watch(self, attempt: Attempt) -> Outcome:
-        """While an attempt runs, signals go to its ranks. At any other time they cancel the work."""
-        self._attempt = attempt
-        try:
-            self.attempts.append(await attempt.run())
-            return self.attempts[-1]
-        finally:
-            self._attempt = None
+    async def watch(
+        self, plan: Plan, hang_timeout: float | None = None, *, independent: bool = False
+    ) -> tuple[Outcome, State]:
+        """Run an attempt. Meanwhile signals go to its ranks, and at any other time they cancel the work."""
+        driver = self._driver = Driver(self.agents, plan, hang_timeout, independent)
+        self.attempts.append(await driver.run())
+        self._driver = None
+        return self.attempts[-1], driver.state
 
-    async def _serve(self, control: socket.socket | None) -> Outcome:
+    async def _serve(self, work: Work, control: socket.socket | None) -> Outcome:
+        self.agents = AgentGroup(self._request, self.emit, self.prompter, self._background, self._on_news)
+        self._task = asyncio.ensure_future(work(self))
+        self._background.bug.add_done_callback(lambda _: self._post(self._on_bug))
         # A copy, as the run counts as alive for as long as the socket is open, and must until it is on record.
         server = control and await asyncio.start_unix_server(self._answer, sock=control.dup())
         try:
-            return await self._conduct()
+            return await self._outcome_of(self._task)
         finally:
+            # An attempt that a bug has cut short is left to its agents, which stop the ranks once we hang up.
+            await self.agents.close(2 if self._driver is None else self._request.spec.grace + LAST_WORD)
             if server:
                 server.close()
             others = asyncio.all_tasks() - {asyncio.current_task()}
@@ -87,31 +111,55 @@ class Supervisor:
                 task.cancel()
             await asyncio.gather(*others, return_exceptions=True)
 
-    async def _answer(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        with contextlib.closing(writer), contextlib.suppress(OSError, ValueError, asyncio.CancelledError):
-            order = await reader.readline()
-            if order == b"stop\n":
-                self.on_stop_order()
-            elif order == b"stacks\n":
-                stacks = {} if self._attempt is None else await self._attempt.stacks(force=False)
-                writer.write(json.dumps(list(stacks.items())).encode())
-                await writer.drain()
-
-    async def _conduct(self) -> Outcome:
-        self.agents = AgentGroup(self._request, self.emit, self.prompter)
-        if self._request.selection.managed:
-            self.agents.on_leaving = lambda: self._interrupt(signal.SIGTERM)
+    async def _outcome_of(self, task: asyncio.Future[Outcome]) -> Outcome:
         try:
-            self._task = asyncio.ensure_future(self._work(self))
-            return await self._task
+            return await task
         except HostsFailed as failure:
             return failure.outcome
         except asyncio.CancelledError:
-            pass
-        finally:
-            await self.agents.close()
-        assert self.stopped_by is not None
-        return Outcome("stopped", 128 + self.stopped_by, cause=self.stopped_by.name)
+            if self.stopped_by is not None:
+                return Outcome("stopped", 128 + self.stopped_by, cause=self.stopped_by.name)
+        except SshlaunchError:
+            raise
+        except Exception as error:
+            self._background.report("the supervisor", error)
+        return Outcome("internal", INTERNAL_ERROR)
+
+    async def _answer(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        """An order is a line: `stacks`, or `stop` with a grace or without."""
+        with (
+            self._background.guard("the control socket"),
+            contextlib.closing(writer),
+            contextlib.suppress(OSError, ValueError, asyncio.CancelledError),
+        ):
+            order, _, grace = (await reader.readline()).decode().strip().partition(" ")
+            if order == "stop":
+                self._interrupt(Signalled(signal.SIGTERM, float(grace) if grace else None))
+                writer.write(b"stopping")
+            elif order == "stacks":
+                stacks = {} if self._driver is None else await self._driver.stacks()
+                writer.write(json.dumps(list(stacks.items())).encode())
+            await writer.drain()
+
+    def _on_news(self, client: AgentClient, news: GroupNews) -> None:
+        if isinstance(news, protocol.Terminated) and self._request.selection.managed:
+            self._interrupt(Signalled(signal.SIGTERM))
+        driver = self._driver if self._driver and client.label in self._driver.state.busy else None
+        if isinstance(news, ConnectionLost | HostSilent | HostAnswering):
+            self.emit(news)
+            if driver is not None:
+                driver.tell(news)
+        elif driver is None:
+            if isinstance(news, protocol.Terminated):
+                client.fail(Lost("its agent was told to end"))
+        elif isinstance(news, protocol.Output):
+            driver.pass_on(client, news)
+        else:
+            driver.tell(Heard(client.label, news))
+
+    def _post(self, callback: Callable[[], None]) -> None:
+        with contextlib.suppress(RuntimeError):  # The run is over, and its loop closed.
+            self._loop.call_soon_threadsafe(callback)
 
     def _await_echo(self, number: signal.Signals) -> None:
         if number not in self._pending:
@@ -120,15 +168,21 @@ class Supervisor:
 
     def _on_signal(self, number: signal.Signals) -> None:
         self._pending.remove(number)
-        if number in (signal.SIGUSR1, signal.SIGUSR2):
-            if self._attempt is not None:
-                self._attempt.relay(number)
-            return
-        self._interrupt(number)
+        if number not in (signal.SIGUSR1, signal.SIGUSR2):
+            self._interrupt(Signalled(number))
+        elif self._driver is not None:
+            self._driver.tell(Signalled(number))
 
-    def _interrupt(self, number: signal.Signals) -> None:
-        self.stopped_by = self.stopped_by or number
-        if self._attempt is not None:
-            self._attempt.interrupt(number)
+    def _interrupt(self, user: Signalled) -> None:
+        self.stopped_by = self.stopped_by or user.signal
+        self._on_stop()
+        if self._driver is not None:
+            self._driver.tell(user)
+        elif self._task is not None:
+            self._task.cancel()
+
+    def _on_bug(self) -> None:
+        if self._driver is not None:
+            self._driver.tell(self._background.bug.result())
         elif self._task is not None:
             self._task.cancel()

@@ -17,6 +17,8 @@ import tempfile
 import threading
 from collections.abc import Callable, Iterator
 
+from ..runs.background import Background
+
 # Takes the prompt and ssh's word for its kind, if any. Returns the answer, or None to cancel.
 Answerer = Callable[[str, str], "str | None"]
 
@@ -41,7 +43,7 @@ rm -rf -- "$0"
 
 
 class Askpass:
-    def __init__(self) -> None:
+    def __init__(self, background: Background) -> None:
         self._folder = tempfile.mkdtemp(prefix="sshlaunch-", dir=_place())
         self._janitor = subprocess.Popen(
             ["/bin/sh", "-c", _JANITOR, self._folder],
@@ -64,8 +66,7 @@ class Askpass:
         self._listener = socket.socket(socket.AF_UNIX)
         self._listener.bind(os.path.join(self._folder, "socket"))
         self._listener.listen(socket.SOMAXCONN)
-        self._thread = threading.Thread(target=self._serve, name="sshlaunch-askpass", daemon=True)
-        self._thread.start()
+        self._thread = background.thread("askpass", self._serve)
 
     def environment(self, answerer: Answerer) -> dict[str, str]:
         """For a client whose questions, and those of its jump hosts, go to `answerer`."""

@@ -8,16 +8,17 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from ..agent import wire
-from ..textfile import printable
+from ..agent import protocol
+from ..textfile import last_lines
 from . import bundle
-from .stream import Stream, Unfit
+from .stream import AgentBug, Stream, Unfit
 
 SHELL_READY = b"sshlaunch-shell-ready\n"
 _READ_A_LINE = 'echo sshlaunch-shell-"ready"; IFS= read -r sshlaunch_line; eval "$sshlaunch_line"'
 # The only text that a login shell parses. bash, dash, zsh, tcsh and fish all read it the same way.
 COMMAND = f"exec sh -c '{_READ_A_LINE}'"
 
+_IN_FOLDER = b"sshlaunch-in-folder\n"
 _NO_INPUT = "sshlaunch got no input"
 # The alarm ends a Python that the agent never reaches. The keeper turns it off.
 _START_PYTHON = (
@@ -30,10 +31,10 @@ _DEFINE_CONDA = (
     '"$HOME"/*conda*/bin/conda "$HOME"/*forge*/bin/conda /opt/conda/bin/conda; '
     'do [ -x "$sshlaunch_conda" ] && eval "$("$sshlaunch_conda" shell.posix hook)" && break; done'
 )
-# sshd sends no signal when a connection ends, so until there is an agent, this ends a set-up that nobody
-# waits for. It finds out by writing, as the input belongs to Python.
+# sshd sends no signal when a connection ends, so until there is an agent, this ends a `cd` or a set-up that
+# nobody waits for. It finds out by writing, as the input belongs to Python.
 _WATCH = (
-    "{ sshlaunch_watch=$( (trap '' PIPE; trap 'kill $!; exit' TERM; "
+    "{ sshlaunch_watch=$( (trap '' PIPE; trap 'kill -s KILL $!; exit' TERM; "
     "while sleep 1 >/dev/null & wait $! && kill -0 $$ && echo; do :; done; kill -s KILL -- -$$"
     ") >&8 2>/dev/null 8>&- & echo $!); } 8>&1"
 )
@@ -59,10 +60,13 @@ class NoMarker(Exception):
 
 
 def await_marker(
-    stream: Stream, marker: bytes, timeout: float, paused: Callable[[], bool] = lambda: False
+    stream: Stream,
+    marker: bytes,
+    timeout: float,
+    paused: Callable[[], bool] = lambda: False,
+    seen: bytes = b"",
 ) -> bytes:
     """Skip whatever comes before `marker`, and return what follows it. Time stands still while `paused()`."""
-    seen = b""
     deadline = time.monotonic() + timeout
     while marker not in seen:
         data = stream.read()
@@ -74,7 +78,9 @@ def await_marker(
     return seen.partition(marker)[2]
 
 
-def start_agent(stream: Stream, startup: Startup, settings: wire.Message, timeout: float) -> bytes:
+def start_agent(
+    stream: Stream, startup: Startup, settings: protocol.Settings, timeout: float, warn: Callable[[str], None]
+) -> bytes:
     """Start the agent from a shell that has shown its marker. Returns the first bytes of its frames."""
     if startup.setup:
         _become_login_shell(stream, timeout)
@@ -83,14 +89,34 @@ def start_agent(stream: Stream, startup: Startup, settings: wire.Message, timeou
     _write(stream, line + b"\n")
     _write(stream, bundle.packed(settings))
     try:
-        return await_marker(stream, wire.READY, timeout)
+        seen = _await_folder(stream, startup.folder, protocol.patience(timeout), timeout, warn)
+        return await_marker(stream, protocol.READY, timeout, seen=seen)
     except NoMarker as failure:
-        raise Unfit(_explain(startup, failure.ended, _last_words(stream, failure), timeout)) from None
+        said = _last_words(stream, failure)
+        raise crash_in(said) or Unfit(_explain(startup, failure.ended, said, timeout)) from None
 
 
-def last_lines(text: str, count: int = 6) -> str:
-    lines = [printable(line.strip()[:300]) for line in text.splitlines() if line.strip()]
-    return "\n".join(lines[-count:])
+def crash_in(errors: str) -> AgentBug | None:
+    """What an agent that died of a bug has left on its standard error."""
+    _, crashed, traceback = errors.partition(protocol.CRASHED)
+    return AgentBug(traceback.strip()) if crashed else None
+
+
+def _await_folder(
+    stream: Stream, folder: str, patience: float, timeout: float, warn: Callable[[str], None]
+) -> bytes:
+    """On a mount whose server is gone, the shell gets no further than its `cd`."""
+    for wait, is_first in ((patience, True), (timeout - patience, False)):
+        try:
+            return await_marker(stream, _IN_FOLDER, wait)
+        except NoMarker as failure:
+            if failure.ended:
+                raise
+        if is_first:
+            warn(f"still waiting for the folder {folder}. Is a file system stuck?")
+    raise Unfit(
+        f"waited {timeout:g} s (--lost-timeout) for the folder {folder}. Check its file system, and the network"
+    )
 
 
 def _write(stream: Stream, data: bytes) -> None:
@@ -142,10 +168,13 @@ def _explain(startup: Startup, ended: bool, said: str, timeout: float) -> str:
 
 def _shell_line(startup: Startup, timeout: float) -> str:
     steps = [
+        _WATCH,
         f"cd -- {_path(startup.folder)} 2>/dev/null",
+        f"echo {_IN_FOLDER.decode().strip()}",
         *(_setup_steps(startup.setup) if startup.setup else []),
         f"set -- {_path(startup.python)}",
         *(['[ -x "$1" ] || set -- python3'] if startup.fallback else []),
+        "kill $sshlaunch_watch",
     ]
     # The wrapper is shell text by design, so that `-v $HOME:$HOME` works.
     start = f'exec {(startup.wrap or "").strip()} "$1" -X utf8 -c {_quote(_START_PYTHON % (timeout + 5))}'
@@ -156,7 +185,6 @@ def _shell_line(startup: Startup, timeout: float) -> str:
 def _setup_steps(setup: str) -> list[str]:
     report = f'printf "\\n{_SETUP_ENDED} %s\\n" $? >&2; kill $sshlaunch_watch'
     return [
-        _WATCH,
         # What it leaves as a daemon is nobody's child, and the keeper finds it by this.
         f"export SSHLAUNCH_SETUP={os.urandom(8).hex()}",
         *([f"{{ {_DEFINE_CONDA}; }} </dev/null >&2"] if "conda " in setup else []),
@@ -165,7 +193,6 @@ def _setup_steps(setup: str) -> list[str]:
         f"eval {_quote(setup)} </dev/null >&2",
         "case $? in 0) ;; *) exit ;; esac",
         "trap - EXIT",
-        "kill $sshlaunch_watch",
     ]
 
 

@@ -11,14 +11,25 @@ from importlib.machinery import SourceFileLoader
 from pathlib import Path
 
 from .. import agent
-from ..agent.wire import Message
+from ..agent.protocol import CRASHED, Settings
 
 # Kept to what old Pythons can parse, so that they get as far as the message.
 _LOADER = """
 if sys.version_info < (3, 8):
     sys.exit("%s is Python %d.%d, and 3.8 or later is needed" % ((sys.executable,) + sys.version_info[:2]))
-sys.path[:] = [entry for entry in sys.path if entry]
-import marshal, os, zlib
+import marshal, os
+# While the agent is imported, nothing on the user's PYTHONPATH may stand in for the standard library.
+path = [entry for entry in sys.path if entry]
+library = os.path.dirname(os.__file__)
+sys.path[:] = [library, os.path.join(library, "lib-dynload")] + path
+import errno, traceback, zlib
+def crashed(kind, error, frames):
+    # It is not our fault if the host lacks a module of the standard library, processes, memory or descriptors.
+    lacking = issubclass(kind, ImportError) and not (error.name or "").startswith("sshlaunch")
+    lacking |= getattr(error, "errno", None) in (errno.EAGAIN, errno.ENOMEM, errno.EMFILE, errno.ENFILE)
+    text = "".join(traceback.format_exception(kind, error, frames))[-6000:]
+    os.write(2, ("\\n%s\\n%s" % ("" if lacking else CRASHED, text)).encode("utf-8", "replace"))
+sys.excepthook = crashed
 data = b""
 while len(data) < SIZE:
     data += os.read(0, SIZE - len(data)) or sys.exit()
@@ -30,6 +41,8 @@ class Shipped:
             return type(sys.__spec__)(name, self, is_package="." not in name)
     def create_module(self, spec):
         pass
+    def get_source(self, name):
+        return sources[name.partition(".")[2] or "__init__"]
     def exec_module(self, module):
         name = module.__name__.partition(".")[2] or "__init__"
         if name in compiled and version == (sys.implementation.cache_tag, sys.version_info[3]):
@@ -38,20 +51,21 @@ class Shipped:
             exec(compile(sources[name], "<agent>/%s.py" % name, "exec"), vars(module))
 sys.meta_path.insert(0, Shipped())
 from sshlaunch_agent import keeper
+sys.path[:] = path
 keeper.main(SETTINGS, sources)
 """
 # Every Python since 3.4 reads strings and bytes in this version of the format.
 _MARSHAL_VERSION = 4
-# Scripts, and what few launches import. Their byte code would cost every launch a round trip.
-_AS_SOURCE_ONLY = {"hook", "shim", "zygote", "blobs", "health", "manifest", "pull", "stacks", "sync", "tree"}
+# These are run as scripts, and never imported.
+_SCRIPTS = {"hook", "shim", "zygote"}
 _packing = threading.Lock()
 
 
-def packed(settings: Message) -> bytes:
+def packed(settings: Settings) -> bytes:
     """One line of Python, and the bytes that it goes on to read."""
     with _packing:
         modules = _modules()
-    loader = _LOADER.replace("SIZE", str(len(modules))).replace("SETTINGS", repr(settings))
+    loader = f"SIZE, SETTINGS, CRASHED = {len(modules), settings, CRASHED}{_LOADER}"
     return b"exec(%a)\n%s" % (loader, modules)
 
 
@@ -63,7 +77,7 @@ def _modules() -> bytes:
     compiled = {
         file.stem: marshal.dumps(SourceFileLoader(file.stem, str(file)).get_code(file.stem))
         for file in files
-        if file.stem not in _AS_SOURCE_ONLY
+        if file.stem not in _SCRIPTS
     }
     # Before a final release, byte code changes without a change of tag.
     version = (sys.implementation.cache_tag, "final") if sys.version_info[3] == "final" else None

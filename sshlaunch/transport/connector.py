@@ -12,6 +12,9 @@ from typing import TYPE_CHECKING
 
 from ..hosts import Host
 from ..inputs.spec import ClusterSpec
+from ..runs.background import Background
+from ..runs.events import Level
+from ..textfile import last_lines
 from . import bootstrap, openssh_client, settings, srun
 from .askpass import Askpass
 from .gate import Gate
@@ -25,8 +28,7 @@ if TYPE_CHECKING:
     from .keyfiles import Keyring
 
 _TRIES = 7
-# Takes "verbose" or "warning", and the text.
-Note = Callable[[str, str], None]
+Note = Callable[[Level, str], None]
 # Takes whether the stream ended, and the time that it had. Returns None if the login was not at fault.
 _Explain = Callable[[bool, float], "Unreachable | None"]
 
@@ -34,7 +36,8 @@ _Explain = Callable[[bool, float], "Unreachable | None"]
 class Connector:
     """What the connections of one run share. Each host's thread calls `open_shell`."""
 
-    def __init__(self, spec: ClusterSpec, prompter: Prompter, route: str) -> None:
+    def __init__(self, spec: ClusterSpec, prompter: Prompter, route: str, background: Background) -> None:
+        self._background = background
         self._spec = spec
         self._route = route
         self._lock = threading.Lock()
@@ -131,7 +134,7 @@ class Connector:
                 isinstance(bar, UnknownKey) and bar.fingerprint in self.known.approved
             ):
                 raise bar
-            askpass = self._askpass = self._askpass or Askpass()
+            askpass = self._askpass = self._askpass or Askpass(self._background)
         login = openssh_client.Login(found, self._spec, self.known, self.prompter)
         stream = login.open_shell(askpass, methods)
         explain = functools.partial(login.explain, proven=self._gate(found).proven)
@@ -154,7 +157,7 @@ class Connector:
         except bootstrap.NoMarker as failure:
             abort.by(None)
             stream.close()
-            said = bootstrap.last_lines(f"{failure.noise}\n{stream.errors}")
+            said = last_lines(f"{failure.noise}\n{stream.errors}")
             what = "ended" if failure.ended else f"waited for {timeout:g} s (twice --connect-timeout)"
             raise explain(failure.ended, timeout) or Unreachable(
                 f"the login shell {what} without running our command. "

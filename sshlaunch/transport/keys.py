@@ -8,8 +8,8 @@ from collections.abc import Iterator
 
 import paramiko
 
+from ..textfile import last_lines
 from . import messages
-from .bootstrap import last_lines
 from .keyfiles import Keyring, Unusable, needs_openssh, public_half
 from .settings import Settings
 from .stream import Dropped, NeedsOpenSsh, Unreachable

@@ -10,6 +10,7 @@ import subprocess
 from collections.abc import Sequence
 
 from ..inputs.spec import ClusterSpec, as_tuple
+from ..textfile import last_lines
 from . import bootstrap, openssh_errors
 from .askpass import Askpass
 from .known_hosts import KnownHosts
@@ -179,7 +180,7 @@ class Login:
         mark = re.search(r"SHA256:[\w+/]+", prompt)
         if not name or not mark:
             self._problem = Unreachable(
-                f"ssh has doubts. Settle them with `ssh HOST true`\n{bootstrap.last_lines(prompt)}"
+                f"ssh has doubts. Settle them with `ssh HOST true`\n{last_lines(prompt)}"
             )
             return "no"
         # ssh does not hand -o options on to its jump hosts, so their questions still come.

@@ -6,8 +6,8 @@ import os
 import re
 from collections.abc import Sequence
 
+from ..textfile import last_lines
 from . import messages
-from .bootstrap import last_lines
 from .settings import Settings, is_exposed
 from .stream import Dropped, Offline, UnknownKey, Unreachable
 

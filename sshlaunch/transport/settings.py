@@ -16,7 +16,7 @@ from dataclasses import dataclass
 from ..errors import InputError
 from ..hosts import Host
 from ..inputs.spec import ClusterSpec, as_tuple
-from .bootstrap import last_lines
+from ..textfile import last_lines
 from .process import kill_group
 from .stream import Abort
 

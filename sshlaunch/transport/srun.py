@@ -11,6 +11,7 @@ import subprocess
 import threading
 
 from ..hosts import expand
+from ..textfile import last_lines
 from . import bootstrap
 from .process import ProcessStream
 from .stream import Unreachable
@@ -59,7 +60,7 @@ def open_shell(node: str) -> ProcessStream:
 def explain(stream: ProcessStream, ended: bool, timeout: float) -> Unreachable:
     what = "could not start a step there" if ended else f"started no step there in {timeout:g} s"
     return Unreachable(
-        f"srun {what}. Check the allocation with squeue\n{bootstrap.last_lines(stream.errors, 3)}".strip()
+        f"srun {what}. Check the allocation with squeue\n{last_lines(stream.errors, 3)}".strip()
     )
 
 

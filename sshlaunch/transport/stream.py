@@ -40,7 +40,19 @@ class NeedsOpenSsh(Unreachable):
 
 
 class Unfit(SshlaunchError):
-    """The host was reached, but cannot do what is asked."""
+    """The host was reached, but cannot do what is asked. The fault may lie with `peer`, which it cannot reach."""
+
+    def __init__(self, text: str, peer: str | None = None) -> None:
+        super().__init__(text)
+        self.peer = peer
+
+
+class Lost(SshlaunchError):
+    """The agent was there, and is no longer."""
+
+
+class AgentBug(Exception):
+    """The agent has failed by a fault of ours. The message is its traceback."""
 
 
 class Abort:

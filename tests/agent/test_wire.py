@@ -1,55 +1,92 @@
+import inspect
+import json
 import struct
+import typing
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from support.values import instances, seeded
 
-from sshlaunch.agent import wire
+from sshlaunch.agent import codec, protocol, serve, wire
 
-seeded = settings(derandomize=True, database=None, deadline=None)
-values = st.recursive(
-    st.none() | st.booleans() | st.integers() | st.text(st.characters()),
-    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text(), inner, max_size=3),
-    max_leaves=6,
-)
-frames = st.tuples(st.fixed_dictionaries({"type": st.text(), "value": values}), st.binary(max_size=300))
+Message = protocol.ToAgent | protocol.FromAgent
+messages = instances(Message)
 
 
-@seeded
-@given(st.lists(frames, max_size=6), st.integers(1, 200))
-def test_frames_survive_any_split(sent, size):
-    stream = b"".join(wire.encode(*frame) for frame in sent)
-    decoder = wire.Decoder()
-    got = [
-        frame for start in range(0, len(stream), size) for frame in decoder.feed(stream[start : start + size])
-    ]
-    assert got == sent
+def frame(header):
+    return struct.pack("!II", len(header), 0) + header
+
+
+@settings(seeded, max_examples=200)
+@given(st.lists(messages, max_size=4), st.integers(1, 200))
+def test_messages_survive_any_split(sent, size):
+    stream = b"".join(map(wire.encode, sent))
+    decoder = wire.Decoder(Message)
+    got = [one for start in range(0, len(stream), size) for one in decoder.feed(stream[start : start + size])]
+    assert got == sent and list(map(type, got)) == list(map(type, sent))
 
 
 @seeded
-@given(st.binary(max_size=60), st.binary(max_size=20))
-def test_any_header_is_a_message_or_a_wire_error(header, body):
-    try:
-        [(message, got)] = wire.Decoder().feed(struct.pack("!II", len(header), len(body)) + header + body)
-    except wire.WireError as error:
-        assert "expected a message" in str(error)
-    else:
-        assert isinstance(message["type"], str) and got == body
+@given(messages, st.data())
+def test_a_truncated_frame_yields_nothing(message, data):
+    stream = wire.encode(message)
+    assert wire.Decoder(Message).feed(stream[: data.draw(st.integers(0, len(stream) - 1))]) == []
 
 
 @seeded
-@given(frames, st.data())
-def test_a_truncated_frame_yields_nothing(frame, data):
-    stream = wire.encode(*frame)
-    assert wire.Decoder().feed(stream[: data.draw(st.integers(0, len(stream) - 1))]) == []
+@given(st.binary(max_size=60))
+def test_any_other_header_is_refused(header):
+    with pytest.raises((wire.WireError, codec.WrongType)):
+        wire.Decoder(Message).feed(frame(header))
 
 
 def test_text_in_place_of_a_frame_is_refused_before_it_is_buffered():
     with pytest.raises(wire.WireError, match="Welcome"):
-        wire.Decoder().feed(b"Welcome to the cluster")
+        wire.Decoder(Message).feed(b"Welcome to the cluster")
 
 
-@pytest.mark.parametrize("header", [b"[]", b"{}", b'{"type": 1}', b"[" * 100_000, b"\xff"], ids=range(5))
-def test_a_header_that_is_no_message_is_refused(header):
+@pytest.mark.parametrize("header", [b"{", b"[" * 100_000, b"\xff"], ids=range(3))
+def test_a_header_that_is_no_json_is_refused(header):
     with pytest.raises(wire.WireError):
-        wire.Decoder().feed(struct.pack("!II", len(header), 0) + header)
+        wire.Decoder(Message).feed(frame(header))
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        [],
+        {},
+        {"type": 1},
+        {"type": "Kill"},
+        {"type": "Kill", "attempt": "secret"},
+        {"type": "Kill", "attempt": True},
+        {"type": "Kill", "attempt": 1, "more": 2},
+        {"type": "Started", "attempt": 0, "rank": 0, "pid": 1},
+    ],
+)
+def test_a_message_of_another_shape_or_direction_is_refused_without_showing_it(fields):
+    with pytest.raises(codec.WrongType) as caught:
+        wire.Decoder(protocol.ToAgent).feed(frame(json.dumps(fields).encode()))
+    assert "secret" not in str(caught.value)
+
+
+FUNCTIONS = [*serve.FUNCTIONS, serve.Agent.collect_stacks, serve.Agent.preload, serve.Agent.await_preload]
+
+
+def test_no_two_functions_share_a_name():
+    assert len(set(map(protocol.name_of, FUNCTIONS))) == len(FUNCTIONS)
+
+
+@pytest.mark.parametrize("function", FUNCTIONS, ids=protocol.name_of)
+@settings(seeded, max_examples=5)
+@given(data=st.data())
+def test_whatever_a_function_of_the_agent_returns_survives_the_wire(function, data):
+    hints = typing.get_type_hints(function)
+    value = data.draw(instances(hints["return"]))
+    [reply] = wire.Decoder(protocol.FromAgent).feed(wire.encode(protocol.Reply(0, value)))
+    assert codec.from_json(hints["return"], reply.value) == value
+    assert [name for name in inspect.signature(function).parameters if hints.get(name) is bytes] in (
+        [],
+        ["data"],
+    )

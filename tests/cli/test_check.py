@@ -7,10 +7,11 @@ import re
 from support import fakes
 
 from sshlaunch.agent import gpus
+from sshlaunch.agent.protocol import Rank
 from sshlaunch.diagnosis import findings
 from sshlaunch.hosts import Host
 from sshlaunch.plan.facts import HostFindings
-from sshlaunch.plan.plan import Node, Plan, Rank
+from sshlaunch.plan.plan import Node, Plan
 from sshlaunch.runs.events import Outcome
 
 

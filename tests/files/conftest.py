@@ -1,24 +1,9 @@
-"""A local project, and hosts whose agents can be made to stall or to lie."""
+"""A local project, and the folder that it is shipped to."""
 
 import os
-import sys
-import textwrap
 
 import pytest
 from support.scripts import DIRECT
-
-# Runs SOURCE in the agent's module MODULE, once that has been imported.
-_SITECUSTOMIZE = """
-import builtins
-plain, seen = builtins.__import__, set()
-def importing(name, *args, **kwargs):
-    module = plain(name, *args, **kwargs)
-    if module.__name__ == "sshlaunch_agent." + MODULE and name not in seen:
-        seen.add(name)
-        exec(SOURCE, vars(module))
-    return module
-builtins.__import__ = importing
-"""
 
 
 class Folder:
@@ -77,17 +62,3 @@ def sync(launch, cluster, project, copy):
         return start(*words, on=cluster, cwd=project.path, **more)
 
     return start
-
-
-@pytest.fixture
-def tampered(tmp_path):
-    """The options that make the hosts run `source` in one of the agent's modules."""
-
-    def options(module, source):
-        site = tmp_path / "site"
-        site.mkdir(exist_ok=True)
-        settings = f"MODULE, SOURCE = {module!r}, {textwrap.dedent(source)!r}"
-        (site / "sitecustomize.py").write_text(settings + _SITECUSTOMIZE)
-        return ["--wrap", f"env PYTHONPATH={site} PYTHONDONTWRITEBYTECODE=1", "--python", sys.executable]
-
-    return options

@@ -176,7 +176,7 @@ def test_hostile_hosts_write_nothing_outside_their_folders(make_cluster, launch,
     (dest / "oldname/hard").hardlink_to(f"{victim}/x")
     lying = f"""
         def page(start):
-            return {pages!r}[os.environ["ROLE"]][start:start + 1]
+            return [Entry(*fields) for fields in {pages!r}[os.environ["ROLE"]][start:start + 1]]
         def read(pieces):
             return b"evil"
         def changed(numbers):

@@ -22,7 +22,7 @@ from sshlaunch.runs.events import Outcome
 from sshlaunch.inputs.request import read_request
 from sshlaunch.launch.run import Run
 from sshlaunch.inputs.spec import ClusterSpec
-from sshlaunch.files.sync import sync
+from sshlaunch.files.sync import sync_project
 
 config, hosts, edited = sys.argv[1:]
 request = read_request(ClusterSpec(ssh_config=config, hosts=hosts, sync=True))
@@ -31,7 +31,7 @@ async def work(supervisor):
     agents = supervisor.agents
     for hosts in (request.pool.hosts[:1], request.pool.hosts):
         await agents.connect(hosts)
-        for host, error in await sync(supervisor, request, agents.alive):
+        for host, error in await sync_project(agents, supervisor.snapshot, agents.alive):
             print(host.label, error)
         with open(edited, "w") as file:
             file.write("print('version 2')\\n")

@@ -13,6 +13,7 @@ from support.scripts import DIRECT
 
 from sshlaunch.report.console import Console, Style
 from sshlaunch.report.lines import MAX_LINE, Lines
+from sshlaunch.runs.background import Background
 from sshlaunch.runs.events import Output
 
 BARS = """
@@ -54,10 +55,10 @@ def test_a_redrawn_line_is_shown_in_its_last_state(data, shown, size):
 
 
 def test_output_that_overtakes_an_inner_bar_leaves_none_of_it_behind(capfd):
-    console = Console(Style(), quiet=False, verbose=False)
+    console = Console(Style(), Background(), quiet=False, verbose=False)
     writes = [("err", b"\rout 0\n\rin 1\x1b[A\n"), ("out", b"done\n"), ("err", b"\r  \x1b[A\rout 1\n")]
     for stream, data in writes:
-        console.handle(Output(0, 0, "a", stream, data, lambda: None))
+        console.handle(Output(0, 0, "a", stream, data))
     console.close(lambda: None)
     assert tuple(capfd.readouterr()) == ("[a:0] done\n", "[a:0] out 1\n")
 

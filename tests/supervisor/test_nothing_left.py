@@ -4,7 +4,7 @@ import signal
 
 import pytest
 from support import wait_for
-from support.scripts import DIRECT, FAMILY, LAUNCHERS, ready, reset_connection, running
+from support.scripts import DIRECT, FAMILY, LAUNCHERS, keeper_and_agent, ready, reset_connection, running
 
 SHORT = ("--lost-timeout", 10, "--grace", 5)
 
@@ -73,10 +73,9 @@ def test_after_success(job, network, tmp_path):
 def test_after_one_of_our_own_processes_is_killed(job, network, victim):
     run = job("--launcher", "torchrun" if victim == "torchrun" else "direct")
     alpha = network["alpha"]
-    ours = running(alpha, "sys.stdin.buffer")
-    [agent] = [process for process in ours if process.parent() in ours]
+    keeper, agent = keeper_and_agent(alpha)
     targets = {
-        "keeper": [agent.parent()],
+        "keeper": [keeper],
         "agent": [agent],
         "sshd": [process for process in alpha.processes() if process.name().startswith("sshd")],
         "torchrun": running(alpha, "torch.distributed.run"),

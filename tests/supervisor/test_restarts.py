@@ -6,7 +6,7 @@ import signal
 from datetime import datetime
 
 import pytest
-from support.scripts import DIRECT, lines_of, reset_connection, running
+from support.scripts import DIRECT, keeper_and_agent, lines_of, reset_connection, running
 
 # Its arguments name the rank that fails in each attempt. Rank 0 holds a lock that no other attempt may share.
 FLAKY = """
@@ -114,7 +114,7 @@ def test_ranks_whose_agent_and_keeper_both_died_are_ended_before_the_restart(
     leaks.allow_files("sshlaunch-*")
     run = launch(*DIRECT, "--max-restarts", 1, script(FLAKY), "none", on=hosts)
     run.wait_for("up 0")
-    ours = running(hosts, "sys.stdin.buffer")
+    ours = keeper_and_agent(hosts)
     for action in ("suspend", "kill"):
         for process in ours:
             getattr(process, action)()
@@ -153,7 +153,7 @@ def test_a_frozen_agent_and_its_ranks_are_ended_before_the_restart(make_cluster,
         *DIRECT, "--max-restarts", 1, "--lost-timeout", 2, "--grace", 1, script(FLAKY), "none", on=hosts
     )
     run.wait_for("up 0")
-    for process in running(hosts, "sys.stdin.buffer"):
+    for process in keeper_and_agent(hosts):
         process.suspend()
     assert run.wait().returncode == 0 and running(hosts) == []
 

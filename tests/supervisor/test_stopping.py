@@ -9,7 +9,7 @@ import sys
 
 import pytest
 from support import alive, require_program, require_root, wait_for
-from support.scripts import DIRECT, FAMILY, lines_of, ready, running
+from support.scripts import DIRECT, FAMILY, keeper_and_agent, lines_of, ready, running
 
 # Says which signals it gets, and stays until a file named finish appears.
 LISTENER = """
@@ -293,6 +293,6 @@ def test_a_host_that_finishes_early_is_no_failure_and_keeps_its_store(cluster, l
 def test_an_agent_that_is_told_to_end_stops_the_whole_job(cluster, launch, script):
     run = launch(*DIRECT, script(FAMILY), on=cluster)
     ready(run, 3)
-    running(cluster["alpha"], "sys.stdin.buffer")[0].terminate()
+    keeper_and_agent(cluster["alpha"])[0].terminate()
     assert run.wait().returncode == 255 and "alpha  its agent was told to end" in run.err
     assert running(cluster) == []

@@ -66,6 +66,12 @@ class Run:
     def record(self):
         return json.loads((self.folder / "run.json").read_text())
 
+    def events(self, kind, **fields):
+        """Those of one kind in events.jsonl that have these values."""
+        path = self.folder / "events.jsonl"
+        found = map(json.loads, path.read_text().split("\n")[:-1])
+        return [event for event in found if event.items() >= {"event": kind, **fields}.items()]
+
     def send(self, signal):
         self.process.send_signal(signal)
 

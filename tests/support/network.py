@@ -10,6 +10,7 @@ machine's own network is never changed, and nothing outlasts even a killed pytes
 
 import functools
 import os
+import re
 import shlex
 import subprocess
 from pathlib import Path
@@ -37,6 +38,7 @@ def _configure(pid, program, *commands):
     argv = ["nsenter", f"--target={pid}", "--net", find_program(program), from_stdin, "-"]
     done = subprocess.run(argv, input="\n".join([*commands, ""]), capture_output=True, text=True)
     assert done.returncode == 0, f"{program} failed on {commands}: {done.stderr}"
+    return done.stdout
 
 
 def _hold(unshare, script=":"):
@@ -91,9 +93,15 @@ class NetworkHost(Host):
         """Lose all TCP and UDP to and from the host, without a word to either side."""
         # On the bridge, because a host's own filter would report each loss to the sender.
         rules = [
-            f"{way} {self.switch_port} meta l4proto {{ tcp, udp }} drop" for way in ("iifname", "oifname")
+            f"{way} {self.switch_port} meta l4proto {{ tcp, udp }} counter drop"
+            for way in ("iifname", "oifname")
         ]
         self._filter(self.switch_pid, "bridge", "forward", rules)
+
+    def dropped(self):
+        """How many packets drop_packets has lost so far."""
+        rules = _configure(self.switch_pid, "nft", f"list table bridge {self.switch_port}")
+        return sum(map(int, re.findall(r"counter packets (\d+)", rules)))
 
     def drop_packets_after(self, size):
         """Lose all TCP to the host once it has been sent that many bytes."""

@@ -57,9 +57,22 @@ def running(hosts, text=""):
     return found
 
 
+def keeper_and_agent(hosts):
+    """Our two processes on a host that has one run, or nothing until both are there."""
+    # What starts them is a Python that reads its program from its input.
+    ours = running(hosts, "sys.stdin.buffer")
+    with contextlib.suppress(psutil.NoSuchProcess):
+        keepers = [process for process in ours if process.parent() not in ours]
+        return next(([process.parent(), process] for process in ours if process.parent() in keepers), [])
+    return []
+
+
 def reset_connection(host):
-    """Kill the SSH server's processes for the connections to a host."""
+    """Kill the SSH server's processes for the connections to a host. Returns how many there were."""
+    count = 0
     for process in host.processes():
         with contextlib.suppress(psutil.NoSuchProcess):
             if process.name().startswith("sshd"):
                 process.kill()
+                count += 1
+    return count

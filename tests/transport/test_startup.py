@@ -10,7 +10,7 @@ from support import require, wait_for
 from support.scripts import running
 from transport.rig import Site, problems
 
-from sshlaunch.agent import wire
+from sshlaunch.agent import protocol
 
 RC_FILES = {
     "bash": ".bashrc",
@@ -191,7 +191,9 @@ def test_a_relative_folder_starts_at_home_and_an_interpreter_in_it(site):
 
 @pytest.mark.parametrize("transport", ["fabric", "openssh"])
 def test_a_host_that_falls_silent_before_its_hello_is_given_up(site, transport):
-    mute = write(site.folder / "mute", f"#!/bin/sh\nprintf '{wire.READY.decode()}'\ncat >/dev/null\n", 0o755)
+    mute = write(
+        site.folder / "mute", f"#!/bin/sh\nprintf '{protocol.READY.decode()}'\ncat >/dev/null\n", 0o755
+    )
     found = site.fails(
         "--python", mute, "--transport", transport, "--lost-timeout", 1, "--connect-timeout", 2
     )

@@ -1,0 +1,136 @@
+"""What an attempt knows, what can happen to it, and what it can order. All of it is plain data."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from signal import SIGTERM, Signals
+
+from ...agent import protocol
+from ...plan.plan import Plan
+from ...runs import events
+from ...runs.events import Problem, RankExited, Reason, Stack
+
+
+class Phase(enum.IntEnum):
+    """An attempt only moves forwards through these. docs/architecture.md has the diagram."""
+
+    # Some ranks have yet to start.
+    STARTING = enum.auto()
+    RUNNING = enum.auto()
+    # Only ranks that lost a peer have died. The culprit gets a moment to die too, and so leave its evidence.
+    SETTLING = enum.auto()
+    # Our ranks have succeeded, and torchrun waits for the nodes that other supervisors have started.
+    WAITING = enum.auto()
+    # The ranks have been signalled, and have their grace.
+    STOPPING = enum.auto()
+    # The ranks are gone, and the hosts are ending what they left.
+    CLEANING = enum.auto()
+    KILLING = enum.auto()
+    DONE = enum.auto()
+
+
+class Timer(enum.Enum):
+    SETTLE = enum.auto()
+    # A stop or a wait that is over quickly is not worth a line.
+    ANNOUNCE = enum.auto()
+    GRACE = enum.auto()
+    # For the hosts to answer the order to kill.
+    LAST_WORD = enum.auto()
+
+
+@dataclass(frozen=True)
+class Trigger:
+    """The first thing that called for a stop. The verdict may still find a deeper cause."""
+
+    reason: Reason
+    cause: str
+    signal: Signals = SIGTERM
+
+
+@dataclass(frozen=True)
+class State:
+    """Hosts go by their labels. With `independent`, one rank's failure stops no other, as in `exec`."""
+
+    plan: Plan
+    grace: float
+    independent: bool
+    phase: Phase
+    # The hosts that have neither said that they are clean nor been lost, and those that cannot be heard just now.
+    busy: frozenset[str]
+    silent: frozenset[str]
+    awaited: frozenset[int]
+    running: frozenset[int] = frozenset()
+    # Whether torchrun has seen the nodes of other supervisors finish.
+    others_finished: bool = False
+    trigger: Trigger | None = None
+    signals: frozenset[Signals] = frozenset()
+    expired: frozenset[Timer] = frozenset()
+    # The evidence, in the order heard.
+    exits: tuple[RankExited, ...] = ()
+    problems: tuple[Problem, ...] = ()
+    stacks: Mapping[int, Stack] = field(default_factory=dict)
+    done: Mapping[str, protocol.Done] = field(default_factory=dict)
+    # The hosts that were lost before they could confirm their clean-up, and those whose agents were told to end.
+    unconfirmed: frozenset[str] = frozenset()
+    terminated: frozenset[str] = frozenset()
+
+
+@dataclass(frozen=True)
+class Heard:
+    host: str
+    message: protocol.AttemptNews | protocol.Terminated
+
+
+@dataclass(frozen=True)
+class Signalled:
+    """The user has sent a signal. `sshlaunch stop` may bring a grace of its own."""
+
+    signal: Signals
+    grace: float | None = None
+
+
+@dataclass(frozen=True)
+class Hung:
+    seconds: float
+    stacks: Mapping[int, Stack]
+
+
+@dataclass(frozen=True)
+class TimedOut:
+    timer: Timer
+
+
+@dataclass(frozen=True)
+class Send:
+    host: str
+    message: protocol.AttemptOrder
+
+
+@dataclass(frozen=True)
+class SetTimer:
+    """It replaces a timer of the same name."""
+
+    timer: Timer
+    seconds: float
+
+
+@dataclass(frozen=True)
+class Disconnect:
+    host: str
+    why: str
+
+
+Input = (
+    Heard
+    | Signalled
+    | Hung
+    | TimedOut
+    | events.ConnectionLost
+    | events.HostSilent
+    | events.HostAnswering
+    | events.Bug
+)
+# An event is an order to tell the console and the run folder.
+Order = Send | SetTimer | Disconnect | events.Event

@@ -1,0 +1,70 @@
+"""How an attempt came out. It is judged once, at its end, from all that was heard."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from signal import SIGTERM
+
+from ...diagnosis import culprit
+from ...runs.events import INTERNAL_ERROR, Outcome, Problem
+from .state import State
+
+_UNCONFIRMED = (
+    "it could not confirm its clean-up. Its agent, if alive, does that within --lost-timeout and --grace"
+)
+
+
+def judge(state: State) -> Outcome:
+    unclean = [Problem(host, _UNCONFIRMED) for host in state.plan.ranks_on if host in state.unconfirmed]
+    for host, done in state.done.items():
+        for left in done.survivors:
+            why = "it is stuck in the kernel" if left.in_kernel else "it may belong to another user"
+            unclean.append(Problem(host, f"pid {left.pid} ({left.name}) survived SIGKILL: {why}"))
+    return replace(
+        _verdict(state),
+        plan=state.plan,
+        exits=state.exits,
+        stacks=state.stacks,
+        unclean=tuple(unclean),
+        killed=tuple(sorted(rank for done in state.done.values() for rank in done.killed)),
+    )
+
+
+def was_terminated(state: State) -> bool:
+    """A scheduler sends SIGTERM to every process of a job, and the hosts' may be heard of before our own."""
+    if state.trigger is None or SIGTERM not in state.signals:
+        return False
+    if state.trigger.reason == "lost":
+        return bool(state.terminated)
+    first = next(filter(culprit.is_cause, state.exits), None)
+    return state.trigger.reason == "failed" and first is not None and first.returncode == -SIGTERM
+
+
+def _verdict(state: State) -> Outcome:
+    trigger, problems = state.trigger, state.problems
+    if trigger is None:
+        worst = max(map(culprit.exit_status, state.exits), default=0)
+        return (
+            Outcome("lost", 255, problems=problems)
+            if problems
+            else Outcome("failed" if worst else "succeeded", worst)
+        )
+    if was_terminated(state):
+        return Outcome("stopped", 128 + SIGTERM, cause=SIGTERM.name)
+    match trigger.reason:
+        case "stopped":
+            return Outcome(
+                "stopped", 128 + trigger.signal, cause=trigger.cause, problems=problems * state.independent
+            )
+        case "hung":
+            return Outcome("hung", 124, cause=trigger.cause)
+        case "internal":
+            return Outcome("internal", INTERNAL_ERROR, cause=trigger.cause)
+        case "lost" | "unfit":
+            return Outcome(trigger.reason, 255, problems=problems, cause=trigger.cause)
+    if problems and not any(map(culprit.is_cause, state.exits)):
+        # Peers notice a dead host long before --lost-timeout does.
+        return Outcome("lost", 255, problems=problems, cause=f"{problems[0].host} was lost")
+    blamed = culprit.find_culprit(state.exits)
+    status = 1 if blamed.signalled else culprit.exit_status(blamed) or 1
+    return Outcome("failed", status, culprit=blamed, cause=trigger.cause)

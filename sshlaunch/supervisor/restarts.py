@@ -1,0 +1,62 @@
+"""The decisions between two attempts, as pure functions: when the next may start, and which host is at fault."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping, Sequence
+
+from ..agent.fencing import Answer
+from ..agent.processes import KILL_WAIT
+from ..agent.protocol import beat_interval
+from ..runs.events import Outcome, Problem
+from .attempt.state import State
+
+# An attempt that ends sooner has failed quickly.
+QUICK = 60.0
+_LONGEST_PAUSE = 60.0
+
+
+def pause_after(quick_failures: int) -> float:
+    """The first restart is immediate. The pause then doubles with each quick failure in a row."""
+    return 0 if quick_failures < 2 else min(2.0 ** min(quick_failures - 2, 10), _LONGEST_PAUSE)
+
+
+def time_to_clean_up_alone(lost_timeout: float, grace: float) -> float:
+    """By when an agent that has stopped hearing from us has ended its ranks."""
+    return lost_timeout + grace + 2 * beat_interval(lost_timeout) + KILL_WAIT
+
+
+def is_fenced(answer: Answer, *, overdue: bool) -> bool:
+    """Whether a host that never confirmed its clean-up is clean. `overdue` means that it has had its time alone."""
+    return answer == "gone" or (answer == "unseen" and overdue)
+
+
+def has_live_survivors(ended: State) -> bool:
+    """A process that is stuck in the kernel with SIGKILL pending will never run again. Any other survivor may."""
+    return any(not left.in_kernel for done in ended.done.values() for left in done.survivors)
+
+
+def repeat_offender(attempts: Sequence[Outcome]) -> str | None:
+    """The host that was the culprit of the last two attempts, or could start neither."""
+
+    def blamed(outcome: Outcome) -> str | None:
+        if outcome.reason == "unfit":
+            return outcome.problems[0].host
+        return outcome.culprit.host if outcome.culprit else None
+
+    last_two = [blamed(outcome) for outcome in attempts[-2:]]
+    return last_two[0] if last_two[1:] == last_two[:1] else None
+
+
+def at_fault(problem: Problem, newcomers: Collection[str], guesses: Mapping[str, str]) -> str:
+    """The host to replace for a problem. Where one host cannot reach another, it could be either.
+
+    `guesses` maps each host that was replaced on such a guess to the other one. If that other one fails with its
+    next peer too, it was at fault. Otherwise a newcomer is the likelier, and then the one that could not be reached.
+    """
+    if problem.peer is None:
+        return problem.host
+    pair = [problem.peer, problem.host]
+    suspects = [host for host in pair if host in guesses.values()] + [
+        host for host in pair if host in newcomers
+    ]
+    return [*suspects, problem.peer][0]

@@ -1,0 +1,96 @@
+"""A bug of ours stops the run cleanly, and is reported as ours. Each test plants one in the real program."""
+
+import signal
+import sys
+import textwrap
+
+import pytest
+from support import alive, wait_for
+from support.scripts import DIRECT, ready, running
+
+SAVER = """
+    import os, signal, time
+    signal.signal(signal.SIGTERM, lambda *_: (open("saved", "w"), os._exit(0)))
+    print("ready", os.getpid())
+    while True:
+        print("step")
+        time.sleep(0.02)
+"""
+# Makes a function raise once a file named "strike" is there.
+PLANT = """
+    def planted(*args, plain={target}, **more):
+        if __import__("os").path.exists({strike!r}):
+            raise ZeroDivisionError("planted")
+        return plain(*args, **more)
+    {target} = __import__("functools").wraps({target})(planted)
+"""
+
+
+def plant(target, tmp_path):
+    return textwrap.dedent(PLANT).format(target=target, strike=str(tmp_path / "strike"))
+
+
+def assert_is_ours(run, where):
+    assert (run.wait().returncode, run.record["reason"]) == (70, "internal")
+    for text in (run.err, run.record["report"]):
+        assert f"internal error in {where}" in text and "This is a bug in sshlaunch" in text
+        assert "Traceback (most recent call last)" in text and "ZeroDivisionError: planted" in text
+    assert len(run.record["attempts"]) <= 1 and "unfit" not in run.err
+
+
+@pytest.mark.parametrize(
+    ("module", "target"),
+    [
+        ("probe", "_locate"),
+        ("network", "_greet"),
+        ("machine", "nccl_conf_names"),
+        ("attempt", "Attempt.start"),
+        ("gpus", None),
+    ],
+    ids=["in a call", "in a thread", "before its first message", "in its loop", "as it is imported"],
+)
+def test_a_bug_in_the_agent(cluster, launch, script, tampered, tmp_path, module, target):
+    (tmp_path / "strike").touch()
+    source = plant(target, tmp_path) if target else "raise ZeroDivisionError('planted')"
+    run = launch(
+        *DIRECT, *tampered(module, source), "-w", "zeta:1", "--max-restarts", 3, script(SAVER), on=cluster
+    )
+    assert_is_ours(run, "the agent on zeta")
+    assert running(cluster) == []
+
+
+def test_the_agents_traceback_shows_its_source_on_another_python(
+    launch, script, tampered, tmp_path, python38
+):
+    (tmp_path / "strike").touch()
+    run = launch(*DIRECT, *tampered("probe", plant("_locate", tmp_path)), "--python", python38, script(SAVER))
+    assert_is_ours(run, "the agent on localhost")
+    assert "else _locate(kind, program" in run.err
+
+
+@pytest.mark.parametrize(
+    ("module", "target", "where"),
+    [
+        ("remote.group", "AgentGroup.tell", "the heartbeat task"),
+        ("supervisor.attempt.driver", "min", "the hang task"),
+        ("supervisor.attempt.driver", "Driver.pass_on", "the supervisor"),
+        ("supervisor.attempt.driver", "step", "the supervisor"),
+        ("agent.wire", "Decoder.feed", "the connection to localhost"),
+        ("transport.process", "ProcessStream.write", "the write thread"),
+        ("runs.recorder", "Recorder.handle", "the log writer"),
+        ("report.console", "Console._output", "the console"),
+        ("report.outlet", "Outlet._write", "the console"),
+    ],
+)
+def test_a_bug_in_any_task_or_thread_of_the_supervisor(launch, script, tmp_path, module, target, where):
+    source = plant(target, tmp_path)
+    program = f"import sshlaunch.{module} as m\nexec({source!r}, vars(m))\nimport sshlaunch.__main__"
+    options = ["--max-restarts", 3, "--hang-timeout", 5, "--lost-timeout", 10]
+    run = launch(*DIRECT, *options, script(SAVER), program=[sys.executable, "-c", program])
+    pid = ready(run, 1)[0]
+    (tmp_path / "strike").touch()
+    if target == "step":
+        run.send(signal.SIGUSR1)
+    assert_is_ours(run, where)
+    wait_for(lambda: not alive(pid))
+    assert (tmp_path / "saved").exists()

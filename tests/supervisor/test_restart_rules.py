@@ -1,0 +1,47 @@
+"""The decisions between two attempts."""
+
+import pytest
+
+from sshlaunch.runs.events import Outcome, Problem, RankExited
+from sshlaunch.supervisor import restarts
+
+
+def failed_on(host):
+    return Outcome("failed", 1, culprit=RankExited(0, 0, host, 1))
+
+
+def test_the_pause_doubles_up_to_a_minute():
+    assert [restarts.pause_after(count) for count in (1, 2, 3, 4, 7, 8, 10**6)] == [0, 1, 2, 4, 32, 60, 60]
+
+
+UNFIT, LOST = (Outcome(reason, 255, problems=(Problem("a", ""),)) for reason in ("unfit", "lost"))
+
+
+@pytest.mark.parametrize(
+    ("attempts", "host"),
+    [
+        ([failed_on("a")], None),
+        ([failed_on("b"), failed_on("a"), failed_on("a")], "a"),
+        ([failed_on("a"), failed_on("b")], None),
+        ([failed_on("a"), Outcome("hung", 124), failed_on("a")], None),
+        ([UNFIT, UNFIT], "a"),
+        ([LOST, LOST], None),
+    ],
+)
+def test_a_repeat_offender_is_at_fault_twice_running(attempts, host):
+    assert restarts.repeat_offender(attempts) == host
+
+
+@pytest.mark.parametrize(
+    ("problem", "newcomers", "guesses", "host"),
+    [
+        (Problem("old", "its import fails"), ["new"], {}, "old"),
+        (Problem("old", "cannot reach", peer="new"), ["new"], {}, "new"),
+        (Problem("new", "cannot reach", peer="master"), ["new"], {}, "new"),
+        (Problem("newer", "cannot reach", peer="master"), ["newer"], {"new": "master"}, "master"),
+        (Problem("old", "cannot reach", peer="master"), [], {}, "master"),
+        (Problem("old", "cannot reach", peer="new"), ["new"], {"master": "old"}, "old"),
+    ],
+)
+def test_the_host_at_fault(problem, newcomers, guesses, host):
+    assert restarts.at_fault(problem, newcomers, guesses) == host
