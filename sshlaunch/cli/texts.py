@@ -17,8 +17,8 @@ RUN = Text(
        sshlaunch pull [OPTIONS] PATH [DEST]    copy results back
        sshlaunch ps | logs [-f] | stacks | stop [RUN]""",
     """Run a PyTorch script on every host of a pool, over SSH. With no hosts named,
-on this node of a SageMaker, TF_CONFIG or srun job; on the Slurm, PBS or LSF
-allocation; or else on this machine.
+on this node of a SageMaker, TF_CONFIG or srun job; on the Slurm, PBS, LSF or
+Grid Engine allocation; or else on this machine.
 Everything after SCRIPT belongs to the script. Long options take - or _.""",
     """examples:
   sshlaunch -H hostfile train.py --epochs 3

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 from sshlaunch.errors import InputError
-from sshlaunch.hosts.pool import MAX_RANKS, MAX_SLOTS, Host, ResourcePool, with_port
+from sshlaunch.hosts.pool import MAX_RANKS, MAX_SLOTS, Host, ResourcePool, check_total, with_port
 from sshlaunch.hosts.ranges import expand, fold, list_numbers, split_list
 from sshlaunch.textfile import excerpt, input_error, quoted
 
@@ -25,8 +25,13 @@ def select(
     exclude: str | None = None,
     num_nodes: int | None = None,
     nproc_per_node: int | None = None,
+    spelled: Mapping[str, str] | None = None,
 ) -> ResourcePool:
-    """Apply the options in the order of the parameters. The pool's order and labels are kept."""
+    """Apply the options in the order of the parameters. The pool's order and labels are kept.
+
+    `spelled` holds the names by which the user gave the options, for messages.
+    """
+    spelled = spelled or {}
     hosts = list(pool.hosts)
     if include is not None:
         wanted = _read_filter("--include", include, pool)
@@ -38,9 +43,10 @@ def select(
         if not hosts:
             raise InputError(f"--exclude {quoted(exclude)} leaves no host to run on")
     if num_nodes is not None:
-        hosts = _first(hosts, num_nodes)
+        hosts = _first(hosts, num_nodes, spelled.get("num_nodes", "--num-nodes"))
     if nproc_per_node is not None:
-        hosts = _with_slots(hosts, nproc_per_node)
+        hosts = _with_slots(hosts, nproc_per_node, spelled.get("nproc_per_node", "--nproc-per-node"))
+    check_total(sum(host.slots or 1 for host in hosts))
     return ResourcePool(hosts, pool.warnings)
 
 
@@ -152,23 +158,23 @@ def _exclude(hosts: list[Host], choice: _Choice, pool: ResourcePool) -> list[Hos
     return kept
 
 
-def _first(hosts: list[Host], count: int) -> list[Host]:
+def _first(hosts: list[Host], count: int, option: str) -> list[Host]:
     if count < 1:
-        raise InputError(f"--num-nodes must be 1 or more, not {count}")
+        raise InputError(f"{option} must be 1 or more, not {count}")
     if count > len(hosts):
         raise InputError(
-            f"--num-nodes asks for {count} nodes, but there {'is' if len(hosts) == 1 else 'are'} only "
+            f"{option} asks for {count} nodes, but there {'is' if len(hosts) == 1 else 'are'} only "
             f"{len(hosts)} ({excerpt(fold(host.label for host in hosts))}); ask for fewer, or list more hosts"
         )
     return hosts[:count]
 
 
-def _with_slots(hosts: list[Host], count: int) -> list[Host]:
+def _with_slots(hosts: list[Host], count: int, option: str) -> list[Host]:
     if not 1 <= count <= MAX_SLOTS:
-        raise InputError(f"--nproc-per-node must be from 1 to {MAX_SLOTS}, not {count}")
+        raise InputError(f"{option} must be from 1 to {MAX_SLOTS}, not {count}")
     if small := {host.label: host.slots for host in hosts if host.slots is not None and host.slots < count}:
         raise InputError(
-            f"--nproc-per-node asks for {count} ranks, more than the slots of {excerpt(fold(small))}; "
+            f"{option} asks for {count} ranks, more than the slots of {excerpt(fold(small))}; "
             f"ask for {min(small.values())} or fewer, or declare more slots"
         )
     return [replace(host, slots=count) for host in hosts]

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 
 from sshlaunch.errors import InputError
 from sshlaunch.hosts.hostline import KEYS, hide_secrets, hosts_of, split_line
-from sshlaunch.hosts.pool import MAX_HOSTS, MAX_RANKS, MAX_SLOTS, Host, ResourcePool, with_port
+from sshlaunch.hosts.pool import MAX_HOSTS, MAX_SLOTS, Host, ResourcePool, check_total, with_port
 from sshlaunch.textfile import MIB, TextFile, input_error, read_text
 
 MAX_FILE_BYTES = 4 * MIB
@@ -26,6 +26,7 @@ class _Entry:
     line: int
     # Whether naming the host again adds a slot, as in the node files of PBS and LSF.
     countable: bool
+    has_queue: bool
     mentions: int = 1
 
 
@@ -60,10 +61,9 @@ def _parse(source: TextFile, where: Callable[[int], str], form: str) -> Resource
             # Ranges that overlap are a slip, not a way to count slots.
             has_range = "[" in line.host_list
             for host in hosts_of(line):
-                _add(entries, _Entry(host, number, countable=not has_range and _is_bare(host)))
+                _add(entries, _Entry(host, number, not has_range and _is_bare(host), line.has_queue))
                 ranks += host.slots or 1
-                if ranks > MAX_RANKS:
-                    raise InputError(f"the hosts have more than the limit of {MAX_RANKS:,} slots in all")
+                check_total(ranks)
         except InputError as problem:
             raise input_error(where(number), problem, line=hide_secrets(text), expected=form) from None
     if not entries:
@@ -90,11 +90,14 @@ def _add(entries: dict[tuple[str, int | None], _Entry], new: _Entry) -> None:
     if first is new:
         return
     label = with_port(new.host.name, new.host.port)
-    if not (first.countable and new.countable and first.host.user == new.host.user):
+    if first.has_queue and new.has_queue:
+        first.host = replace(first.host, slots=(first.host.slots or 0) + (new.host.slots or 0))
+    elif first.countable and new.countable and first.host.user == new.host.user:
+        first.mentions += 1
+    else:
         places = "" if first.line == new.line else f", on line {first.line} and line {new.line}"
         raise InputError(f"{label} is listed twice{places}; list it once, with all its slots")
-    first.mentions += 1
-    if first.mentions > MAX_SLOTS:
+    if (first.host.slots or first.mentions) > MAX_SLOTS:
         raise InputError(f"{label} is listed more often than the limit of {MAX_SLOTS} slots")
 
 

@@ -13,12 +13,18 @@ from sshlaunch.textfile import check_word, quoted
 
 KEYS = ("slots", "max_slots", "port", "user", "devices", "addr", "interface", "python", "workdir")
 
+# Open MPI's other names for our keys.
+_SYNONYMS = {"cpu": "slots", "count": "slots", "username": "user", "user_name": "user"} | {
+    name: "max_slots" for word in ("slots", "cpu", "count") for name in (f"{word}_max", f"max_{word}")
+}
 _MAX_PORT = 65_535
 # In `name:N`, SSH's own port and anything above this could as well be a port as slots.
 _MAX_SHORT_SLOTS = 256
 
 _HOST_LIST = re.compile(r"\s*((?:,\s*(?![\w.-]+\s*=)|[^\s#])*)")
 _BARE_SLOTS = re.compile(r"\s+([+-]?[0-9][0-9.]*)(?![^\s#])")
+# After the slots, Grid Engine writes a queue and the processors that the job is bound to.
+_QUEUE = re.compile(r"\s+[\w.-]+(?:@[\w.-]+|(?=\s+(?:UNDEFINED|<NULL>)))(?:\s+[\w<>,:-]+)?(?=\s*(?:#|$))")
 _END = re.compile(r"\s*(?:#|$)")
 # `slots = 4` and `slots= 4` are 4, but in `env.A= slots=4` the variable is empty.
 _KEY = re.compile(r"\s+([A-Za-z_][\w.-]{0,255})(?:\s+=|=(?!\s+[\w.-]+\s*=)|(=))", re.ASCII)
@@ -40,6 +46,8 @@ class Line:
 
     host_list: str
     settings: dict[str, str]
+    # Whether it is Grid Engine's, which lists a host once for each of its queues.
+    has_queue: bool = False
 
     @property
     def unknown_keys(self) -> list[str]:
@@ -59,12 +67,29 @@ def split_line(text: str) -> Line | None:
     settings = {}
     if bare := _BARE_SLOTS.match(spaced, position):
         settings["slots"], position = bare[1], bare.end()
+        if _QUEUE.match(spaced, position):
+            return Line(head[1], settings, has_queue=True)
     while not _END.match(spaced, position):
         key, value, position = _next_setting(text, spaced, position)
         if key in settings:
             raise InputError(f"{key} is given twice")
         settings[key] = value
+    for key in [key for key in settings if key in _SYNONYMS]:
+        if _is_synonym(key, head[1], settings):
+            settings[_SYNONYMS[key]] = settings.pop(key)
     return Line(head[1], settings)
+
+
+def _is_synonym(key: str, host_list: str, settings: dict[str, str]) -> bool:
+    """In `a slots=8 cpu=64`, `a:8 cpu=64` and `a cpu=xeon`, which Open MPI refuses, it is another tool's key."""
+    if _SYNONYMS[key] in settings:
+        return False
+    if _SYNONYMS[key] == "user":
+        return "@" not in host_list
+    has_suffix = any(
+        ":" in item and not is_ipv6(item.rpartition("@")[2].strip("[]")) for item in split_list(host_list)
+    )
+    return not (has_suffix or "devices" in settings or re.search("[A-Za-z]", settings[key]))
 
 
 def _next_setting(text: str, spaced: str, position: int) -> tuple[str, str, int]:

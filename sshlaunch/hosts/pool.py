@@ -100,6 +100,13 @@ def check_name(name: str) -> None:
         )
 
 
+def check_total(slots: int) -> None:
+    if slots > MAX_RANKS:
+        raise InputError(
+            f"the hosts have more than the limit of {MAX_RANKS:,} slots in all; use fewer hosts or slots"
+        )
+
+
 def is_ipv6(text: str) -> bool:
     if ":" not in text or not _IPV6.fullmatch(text):
         return False

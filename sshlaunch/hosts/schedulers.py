@@ -1,9 +1,10 @@
-"""The hosts that Slurm, PBS or LSF has granted to the job in which this process runs."""
+"""The hosts that Slurm, PBS, LSF or Grid Engine has granted to the job in which this process runs."""
 
 from __future__ import annotations
 
 import os
 import re
+import socket
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
@@ -25,7 +26,7 @@ class Allocation:
 
 
 def find_allocation(environ: Mapping[str, str]) -> Allocation | None:
-    for name, reader in (("Slurm", _slurm), ("PBS", _pbs), ("LSF", _lsf)):
+    for name, reader in (("Slurm", _slurm), ("PBS", _pbs), ("LSF", _lsf), ("Grid Engine", _grid_engine)):
         try:
             hosts = reader(environ)
         except InputError as error:
@@ -63,11 +64,11 @@ def _slurm(environ: Mapping[str, str]) -> list[Host]:
 def _pbs(environ: Mapping[str, str]) -> list[Host]:
     if not environ.get("PBS_NODEFILE"):
         return []
-    names = _words(environ["PBS_NODEFILE"])
+    names = _text(environ["PBS_NODEFILE"]).split()
     granted: dict[str, list[str]] = {}
     # Torque lists each granted GPU as HOST-gpuN. A job without GPUs may have the variable, but no file.
     gpu_file = environ.get("PBS_GPUFILE", "")
-    for entry in _words(gpu_file) if os.path.exists(gpu_file) else ():
+    for entry in _text(gpu_file).split() if os.path.exists(gpu_file) else ():
         name, _, device = entry.rpartition("-gpu")
         granted.setdefault(name.partition(".")[0], []).append(device)
     devices = {name: granted.get(name.partition(".")[0]) for name in names}
@@ -81,8 +82,18 @@ def _pbs(environ: Mapping[str, str]) -> list[Host]:
 def _lsf(environ: Mapping[str, str]) -> list[Host]:
     names = environ.get("LSB_MCPU_HOSTS", "").split()[::2] or environ.get("LSB_HOSTS", "").split()
     if not names and environ.get("LSB_DJOB_HOSTFILE"):
-        names = _words(environ["LSB_DJOB_HOSTFILE"])
+        names = _text(environ["LSB_DJOB_HOSTFILE"]).split()
     return _hosts(names, _gpus_here(environ))
+
+
+def _grid_engine(environ: Mapping[str, str]) -> list[Host]:
+    path = environ.get("PE_HOSTFILE", "")
+    names = [line.split()[0] for line in _text(path).split("\n") if line.strip()] if path else []
+    if path and not names:
+        raise InputError("PE_HOSTFILE is empty")
+    # `qsub -pe smp 8` asks only for CPUs on one machine, so that job is a local one.
+    is_local = {name.partition(".")[0] for name in names} == {socket.gethostname().partition(".")[0]}
+    return [] if is_local else _hosts(names, _gpus_here(environ))
 
 
 def _gpus_here(environ: Mapping[str, str]) -> int:
@@ -90,8 +101,8 @@ def _gpus_here(environ: Mapping[str, str]) -> int:
     return len([device for device in environ.get("CUDA_VISIBLE_DEVICES", "").split(",") if device.strip()])
 
 
-def _words(path: str) -> list[str]:
-    return read_text(path, kind="node file", limit=16 * MIB).text.split()
+def _text(path: str) -> str:
+    return read_text(path, kind="node file", limit=16 * MIB).text
 
 
 def _hosts(names: Iterable[str], slots: int) -> list[Host]:

@@ -13,6 +13,7 @@ from .. import hosts
 from ..errors import InputError
 from ..hosts import Host, ResourcePool
 from ..hosts.platforms import Platform, find_platform
+from ..hosts.pool import check_total
 from ..hosts.schedulers import find_allocation
 from ..textfile import quoted
 from .spec import ClusterSpec, GroupSpec, JobOptions, as_tuple
@@ -121,6 +122,7 @@ def _own_node(spec: JobOptions, pool: ResourcePool | None, platform: Platform | 
         slots = spec.nproc_per_node or (platform.slots if platform else None)
         own = names[node_rank] if node_rank < len(names) else socket.gethostname()
         [host] = _select(spec, ResourcePool([Host("localhost", "localhost", slots)]), None).hosts
+        check_total(count * (host.slots or 1))
         everyone = [dataclasses.replace(host, label=own)] * count
     master = spec.master_addr or (names[0] if names else "127.0.0.1" if len(everyone) == 1 else None)
     if node_rank >= len(everyone):

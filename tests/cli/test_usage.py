@@ -87,6 +87,8 @@ def test_every_example_in_help_parses(name):
         (["-H", "bad", "train.py"], "bad, line 2"),
         (["-H", "hostfile", "-w", "a", "train.py"], "both name the hosts"),
         (["-w", "n[1-999999999]", "train.py"], "65,536"),
+        (["-w", "n[1-1025]", "--nproc-per-node=1024", "--dry-run", "train.py"], "1,048,576"),
+        (["--node-rank=0", "--nnodes=1025", "--num-gpus=1024", "--dry-run", "train.py"], "1,048,576"),
         (["-H", "hostfile", "--num-nodes", "3", "train.py"], "3"),
         (["-H", "hostfile", "-x", "NCCL_DEBUG=INFO", "train.py"], "--env"),
         (["--grace", "soon", "train.py"], "--grace: expected a number of seconds"),

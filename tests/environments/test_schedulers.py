@@ -1,5 +1,7 @@
 """Hosts from a scheduler's variables. These simulate it; test_slurm.py has a real one."""
 
+import socket
+
 import pytest
 from support.scripts import DIRECT, reports
 
@@ -52,6 +54,17 @@ def test_lsf_has_three_ways_to_list_hosts(script):
     assert pool(LSB_DJOB_HOSTFILE=str(script("b\nb\na\n", "hosts"))) == both
 
 
+def test_grid_engine_lists_cpus_and_queues(script):
+    nodes = str(script("b 16 all.q@b UNDEFINED\na 8 all.q@a <NULL>\nb 4 long.q@b UNDEFINED\n", "nodes"))
+    assert pool(PE_HOSTFILE=nodes) == [("b", None), ("a", None)]
+    assert pool(PE_HOSTFILE=nodes, CUDA_VISIBLE_DEVICES="0,1") == [("b", 2), ("a", 2)]
+
+
+def test_a_grid_engine_job_with_only_this_machine_stays_local(script):
+    nodes = script(f"{socket.gethostname()}.site 8 all.q@here UNDEFINED\n", "nodes")
+    assert select_hosts(JobOptions(), {"PE_HOSTFILE": str(nodes)}).route == "local"
+
+
 @pytest.mark.parametrize(
     ("environ", "name"),
     [
@@ -59,6 +72,8 @@ def test_lsf_has_three_ways_to_list_hosts(script):
         ({"PBS_NODEFILE": "/missing"}, "PBS"),
         ({"PBS_NODEFILE": "/dev/null"}, "PBS"),
         ({"LSB_HOSTS": "-o"}, "LSF"),
+        ({"PE_HOSTFILE": "/missing"}, "Grid Engine"),
+        ({"PE_HOSTFILE": "/dev/null"}, "Grid Engine"),
     ],
 )
 def test_a_list_that_cannot_be_read_is_never_a_local_run(environ, name):
@@ -91,12 +106,14 @@ def test_srun_needs_an_allocation_and_the_program(launch, report, tmp_path):
     assert run.returncode == 255 and "there is no srun on PATH" in run.err
 
 
-@pytest.mark.parametrize("scheduler", ["PBS", "LSF"])
+@pytest.mark.parametrize("scheduler", ["PBS", "LSF", "Grid Engine"])
 def test_a_job_runs_on_the_granted_hosts_over_ssh(cluster, launch, script, report, scheduler):
     if scheduler == "PBS":
         env = {"PBS_NODEFILE": script("alpha\n" * 4 + "zeta\n" * 4, "nodes")}
-    else:
+    elif scheduler == "LSF":
         env = {"LSB_MCPU_HOSTS": "alpha 4 zeta 4"}
+    else:
+        env = {"PE_HOSTFILE": script("alpha 4 q@alpha UNDEFINED\nzeta 4 q@zeta UNDEFINED\n", "nodes")}
     run = launch(*DIRECT, report, on=cluster, hostfile=False, env=env | {"CUDA_VISIBLE_DEVICES": "0,1"})
     assert [found["env"]["NODE_RANK"] for found in reports(run)] == ["0", "0", "1", "1"]
     assert f"hosts from the {scheduler} allocation: alpha,zeta" in run.err and "[zeta:3]" in run.out

@@ -38,6 +38,9 @@ def refusal(read, text):
         ("a slots=4 max_slots=8", {"a": 4}),
         ("a slots=4 max-slots=8", {"a": 4}),
         ("a max_slots=8", {"a": 8}),
+        ("a cpu=4\nb count=2\n2001:db8::5 CPU = 3", {"a": 4, "b": 2, "2001:db8::5": 3}),
+        ("a 4 all.q@a UNDEFINED\nb.site 2 all.q@b.site <NULL>", {"a": 4, "b.site": 2}),
+        ("a 2 gpu.q@a 0,0:0,1\nb 1 old.q UNDEFINED\na 1 long.q@a # again", {"a": 3, "b": 1}),
         ("a slots = 4", {"a": 4}),
         ("a slots= 4\nb slots =2", {"a": 4, "b": 2}),
         ("a SLOTS=4", {"a": 4}),
@@ -74,6 +77,8 @@ def test_each_form_gives_its_slots_in_file_order(read, text, slots):
         ("ann@a slots=2", "a", {"slots": 2, "user": "ann"}),
         ("ann@example.com@a", "a", {"user": "ann@example.com"}),
         ("a slots=2 user=ann port=2222", "a", {"slots": 2, "user": "ann", "port": 2222}),
+        ("a username=ann", "a", {"user": "ann"}),
+        ("a user-name=ann", "a", {"user": "ann"}),
         ("a:2222 slots=4", "a", {"slots": 4, "port": 2222}),
         ("a:22 4", "a", {"slots": 4, "port": 22}),
         ("a:4 port=2222", "a", {"slots": 4, "port": 2222}),
@@ -107,6 +112,30 @@ def test_an_editors_file_reads_as_the_clean_one(read, content):
     assert read(content).hosts == read("a slots=2\nb slots=1\n").hosts
 
 
+@pytest.mark.parametrize("form", ["max_{}", "max-{}", "{}_max", "{}-max"])
+@pytest.mark.parametrize("word", ["slots", "cpu", "count"])
+def test_open_mpis_maximum_sets_the_slots_only_when_alone(read, word, form):
+    key = form.format(word)
+    pool = read(f"a {key}=8\nb {word}=2 {key}=8\nc {key}=8 {word}=2")
+    assert (pool, pool.warnings) == ({"a": 8, "b": 2, "c": 2}, ())
+
+
+@pytest.mark.parametrize(
+    ("line", "extra"),
+    [
+        ("a slots=2", "cpu=64"),
+        ("a:2", "count=64"),
+        ("a:2", "max_cpu=64"),
+        ("a devices=0,1", "cpu=64"),
+        ("a", "cpu=xeon"),
+        ("ann@a", "username=bob"),
+    ],
+)
+def test_open_mpis_keys_never_overrule_ours(read, line, extra):
+    pool = read(f"{line} {extra}")
+    assert (pool.hosts, len(pool.warnings)) == (read(line).hosts, 1)
+
+
 def test_an_unknown_key_is_one_warning_however_often_it_comes(read):
     first, second = read("a slots=8 type=A100\nb slots=8 Type=H100 rack=2").warnings
     assert first.endswith("hostfile, line 1: ignoring the unknown key 'type'")
@@ -129,6 +158,9 @@ def test_an_unknown_key_is_one_warning_however_often_it_comes(read):
         ("a slots=", "slots= has no value"),
         ("a 2 slots=2", "slots is given twice"),
         ("a slots=9 max_slots=8", "more than max_slots=8"),
+        ("a cpu=9 count-max=8", "more than max_slots=8"),
+        ("a count=0", "slots must be"),
+        ("a 4 b 4", "not key=value"),
         ("a port=65536", "port must be"),
         ("a:2222 slots=1 port=2223", "the port is given twice"),
         ("ann@a user=bob", "the user is given twice"),
@@ -213,6 +245,7 @@ def test_errors_never_show_a_variables_value(read, line):
     ("text", "problem"),
     [
         ("a\n" * 1025, "limit of 1024 slots"),
+        ("a 1000 q@a UNDEFINED\n" * 2, "limit of 1024 slots"),
         ("a[1-65536]\nb", "limit of 65,536 hosts"),
         ("a[1-1025] slots=1024", "limit of 1,048,576 slots"),
         ("a " + " ".join(f"k{n}=1" for n in range(101)), "100 unknown keys"),
@@ -220,7 +253,7 @@ def test_errors_never_show_a_variables_value(read, line):
         ("a env.A=" + "x" * 140_000, "128 KiB"),
         ("#" * 5_000_000, "limit of 4 MiB"),
     ],
-    ids=["repeats", "hosts", "slots", "keys", "digits", "value", "size"],
+    ids=["repeats", "queues", "hosts", "slots", "keys", "digits", "value", "size"],
 )
 def test_input_past_a_limit_is_refused_in_a_short_message(read, text, problem):
     message = refusal(read, text)
@@ -244,8 +277,9 @@ def test_every_sample_means_what_its_comments_say():
     pools = {path.name: read_hostfile(path) for path in SAMPLES.iterdir()}
     assert pools == {
         "basic": {"node1": 8, "node2": 8, "node3": 4},
+        "grid-engine": {"node1": 3, "node2": 2},
         "local": {"localhost": 2},
-        "mpi": {"node1": 4, "node2": 4, "node3": 4},
+        "mpi": {"node1": 4, "node2": 4, "node3": 4, "node4": 4},
         "names-only": {"node1": None, "node2": None},
         "pbs": {"node1": 3, "node2": 2},
         "per-host": {"node1": 8, "node2": 2, "node3": 4},
