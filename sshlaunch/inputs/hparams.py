@@ -35,7 +35,13 @@ def load_hparams(paths: Sequence[str | os.PathLike[str]], *, encoding: str = "ut
     merged: dict[str, Member] = {}
     for path in paths:
         source = read_text(path, kind="hyperparameter file", limit=MAX_FILE_BYTES, encoding=encoding)
-        merged.update((member.key, member) for member in read_object(source))
+        own: dict[str, Member] = {}
+        for member in read_object(source):
+            first = own.setdefault(member.key.removeprefix("--"), member)
+            if first is not member:
+                problem = f"{quoted(first.key)} and {quoted(member.key)} are the same option"
+                raise input_error(member.where, problem, expected="each key once")
+        merged |= own
     return Hparams(tuple(merged.values()))
 
 
@@ -57,13 +63,14 @@ def to_arguments(hparams: Hparams, style: str) -> tuple[list[str], list[str]]:
         raise InputError(f"the style of arguments must be one of {', '.join(_STYLES)}, not {quoted(style)}")
     members = list(hparams.members)
     if style == "sagemaker":
-        members = sorted((m for m in members if not m.key.startswith("sagemaker_")), key=lambda m: m.key)
+        members = [member for member in members if not member.key.startswith("sagemaker_")]
+        members.sort(key=lambda member: member.key.lstrip("-"))
     arguments = []
     size = 0
     for member in members:
-        _check_key(member)
+        flag = _flag(member, style)
         try:
-            for word in _STYLES[style](member.key, member.value):
+            for word in _STYLES[style](flag, member.value):
                 size += check_word(word, "the argument") + _WORD_OVERHEAD
                 if size > MAX_ARGUMENT_BYTES:
                     raise InputError("the arguments so far are over the limit of 1 MiB")
@@ -74,39 +81,42 @@ def to_arguments(hparams: Hparams, style: str) -> tuple[list[str], list[str]]:
     return arguments, _notes(members) if style in ("value", "switch") else []
 
 
-def _check_key(member: Member) -> None:
-    if not member.key or member.key.startswith("-") or "=" in member.key:
+def _flag(member: Member, style: str) -> str:
+    if not member.key.strip("-") or "=" in member.key:
         raise input_error(
             member.where,
             f"the key {quoted(member.key)} cannot be an option",
-            expected="the option's name without its dashes or '=', as in: \"lr\": 0.1",
+            expected="the option's name without '=', as in: \"lr\": 0.1",
         )
+    if member.key.startswith("-"):
+        return member.key
+    return ("-" if style == "sagemaker" and len(member.key) == 1 else "--") + member.key
 
 
-def _value_style(key: str, value: Value) -> Iterator[str]:
+def _value_style(flag: str, value: Value) -> Iterator[str]:
     if isinstance(value, list):
-        yield f"--{key}"
+        yield flag
         yield from map(_list_word, value)
     elif value is not None:
         word = _word(value)
-        yield from [f"--{key}={word}"] if word.startswith("-") else [f"--{key}", word]
+        yield from [f"{flag}={word}"] if word.startswith("-") else [flag, word]
 
 
-def _switch_style(key: str, value: Value) -> Iterator[str]:
+def _switch_style(flag: str, value: Value) -> Iterator[str]:
     if value is True:
-        yield f"--{key}"
+        yield flag
     elif value is not False:
-        yield from _value_style(key, value)
+        yield from _value_style(flag, value)
 
 
-def _flagai_style(key: str, value: Value) -> Iterator[str]:
-    yield f"--{key}"
+def _flagai_style(flag: str, value: Value) -> Iterator[str]:
+    yield flag
     if word := str(_python(value)):
         yield word
 
 
-def _sagemaker_style(key: str, value: Value) -> Iterator[str]:
-    yield f"-{key}" if len(key) == 1 else f"--{key}"
+def _sagemaker_style(flag: str, value: Value) -> Iterator[str]:
+    yield flag
     try:
         yield _sagemaker_word(_python(value))
     except RecursionError:

@@ -76,6 +76,19 @@ def test_later_files_override_by_key_and_keys_keep_their_order(load):
     assert to_arguments(hparams, "value")[0] == ["--z", "1", "--opt", '{"b": 2}', "--new", "3"]
 
 
+@pytest.mark.parametrize("style", STYLES)
+def test_a_key_with_dashes_is_the_option_as_written(load, style):
+    arguments, _ = to_arguments(load('{"--a": 1, "-bs": 2, "lr": 3, "-n": 4}'), style)
+    assert arguments == ["--a", "1", "-bs", "2", "--lr", "3", "-n", "4"]
+
+
+def test_a_key_is_the_same_with_and_without_its_two_dashes(load):
+    hparams = load('{"--lr": 1, "amp": true}', '{"lr": 2, "--amp": false}', '{"--lr": -3}')
+    assert to_arguments(hparams, "switch")[0] == ["--lr=-3"]
+    with pytest.raises(InputError, match="line 2: 'lr' and '--lr' are the same option"):
+        load('{"lr": 1,\n"--lr": 2}')
+
+
 def test_no_files_give_no_arguments(load):
     assert to_arguments(load(), "value") == ([], [])
     assert json.loads(to_json(load())) == {}
@@ -130,7 +143,7 @@ def test_another_encoding_is_read_when_named_and_never_guessed(load):
         pytest.param('"key": "' + "x" * 131_072 + '"', "128 KiB", id="long"),
         pytest.param(",".join(f'"k{n}": "{"x" * 104_845}"' for n in range(10)), "1 MiB", id="many"),
         ('"": 1', "cannot be an option"),
-        ('"--lr": 1', "cannot be an option"),
+        ('"--": 1', "cannot be an option"),
         ('"a=b": 1', "cannot be an option"),
     ],
 )
