@@ -17,6 +17,8 @@ _CONTROL = re.compile(
     rb"\x1b\[[0-?]*[ -/]*[@-ln-~]|\x1b\][^\x07\x1b\n]*(?:\x07|\x1b\\)?|\x1b(?!\[[0-9;:]*m)"
     rb"|[\x00-\x08\x0b-\x1a\x1c-\x1f\x7f]|\xc2[\x80-\x9f]"
 )
+# The bytes 0x80 to 0x9f where they are no part of a UTF-8 character, as surrogateescape decodes them.
+_LONE_C1 = re.compile("[\udc80-\udc9f]+")
 
 
 class Screen:
@@ -67,4 +69,13 @@ class Screen:
             self.outlet.put(_ERASE + (b"\x1b[?7l%s\x1b[?7h%s" % (picture, back) if picture else b""))
 
     def _tamed(self, data: bytes) -> bytes:
-        return _CONTROL.sub(b"", data) if self.outlet.is_terminal else data
+        return without_controls(data) if self.outlet.is_terminal else data
+
+
+def without_controls(data: bytes) -> bytes:
+    try:
+        data.decode()
+    except UnicodeError:
+        # These go first: taking out what lies between 0xc2 and one of them would make it a control again.
+        data = _LONE_C1.sub("", data.decode(errors="surrogateescape")).encode(errors="surrogateescape")
+    return _CONTROL.sub(b"", data)
