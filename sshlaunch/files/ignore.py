@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import fnmatch
 import os
 import re
 from dataclasses import dataclass, replace
@@ -12,23 +13,40 @@ from ..textfile import MIB, input_error, read_text
 
 IGNORE_FILE = ".sshlaunchignore"
 
+# A set in brackets, with its negation, members and end; or stars; or one character, perhaps escaped.
+_TOKEN = re.compile(r"\[([!^]?)(\]?(?:\[:\w*:\]|\\.|[^\]\\])*)(\]?)|\*+|\\?.")
+_MEMBER = re.compile(r"\[:(\w*):\]|\\?(.)(?:-\\?(.))?")
+_CLASSES = {
+    "alnum": "0-9A-Za-z", "alpha": "A-Za-z", "blank": " \t", "cntrl": "\x01-\x1f\x7f", "digit": "0-9", "graph": "!-~",
+    "lower": "a-z", "print": " -~", "punct": "!-/:-@[-`{-~", "space": " \t\r", "upper": "A-Z", "xdigit": "0-9A-Fa-f",
+}  # fmt: skip
+
 
 @dataclass(frozen=True)
 class _Rule:
     # The folder of its file, with a final slash.
     base: str
-    regex: re.Pattern[str]
+    # One for each name in a path. None is `**`, which stands for any number of names.
+    parts: tuple[re.Pattern[str] | None, ...]
     ignores: bool
     folders_only: bool
     anchored: bool
 
-    def matches(self, path: str, is_folder: bool) -> bool:
-        if self.folders_only and not is_folder:
+    def matches(self, path: str, name: str, is_folder: bool) -> bool:
+        last = self.parts[-1]
+        if (self.folders_only and not is_folder) or (last and not last.match(name)):
             return False
-        found = self.regex.search(path[len(self.base) :] if self.anchored else path.rpartition("/")[2])
-        # pathspec also matches what lies below a match, and marks that with a group. Git does not: `!src`
-        # brings back that folder, but not the ignored files in it.
-        return found is not None and found.lastgroup is None
+        if not self.anchored:
+            return True
+        names = path[len(self.base) :].split("/")
+        # How many names the parts so far can have used up. Keeping all the answers avoids backtracking.
+        used = [0]
+        for part in self.parts:
+            if part is None:
+                used = list(range(used[0], len(names) + 1))
+            elif not (used := [n + 1 for n in used if n < len(names) and part.match(names[n])]):
+                return False
+        return used[-1] == len(names)
 
 
 @dataclass(frozen=True)
@@ -39,9 +57,11 @@ class Rules:
     own: tuple[_Rule, ...] = ()
 
     def ignore(self, path: str, is_folder: bool) -> bool:
+        path = _bytewise(os.fsencode(path))
+        name = path.rpartition("/")[2]
         for rules in (self.own, self.git):
             for rule in reversed(rules):
-                if rule.matches(path, is_folder):
+                if rule.matches(path, name, is_folder):
                     return rule.ignores
         return False
 
@@ -82,27 +102,57 @@ def _git_folder(top: str) -> Path:
 def _read(path: Path, folder: str) -> tuple[_Rule, ...]:
     if not os.path.isfile(path):
         return ()
-    from pathspec import GitIgnoreSpec
-
     file = read_text(path, kind="ignore file", limit=4 * MIB)
+    base, is_ours = _bytewise(os.fsencode(os.path.join(folder, ""))), path.name == IGNORE_FILE
     rules = []
     for number, line in enumerate(file.text.split("\n"), 1):
-        # Spelled as file names are, whatever the locale.
-        text = os.fsdecode(re.sub(r"(?<!\\)\s+$", "", line).encode("utf-8", "surrogateescape"))
-        glob = text.removesuffix("/")
-        try:
-            patterns = GitIgnoreSpec.from_lines([glob]).patterns if glob.strip("!/") else ()
-        except (ValueError, re.error):
-            # Git passes over such a line, so a repository may well have one.
-            if path.name != IGNORE_FILE:
-                continue
-            expected = "a pattern as in .gitignore, with / between folders"
-            raise input_error(
-                file.where(number), "this is no pattern", line=line, expected=expected
-            ) from None
-        rules += [
-            _Rule(os.path.join(folder, ""), pattern.regex, pattern.include, glob != text, "/" in glob)
-            for pattern in patterns
-            if pattern.regex is not None and pattern.include is not None
-        ]
+        if line.startswith("#"):
+            continue
+        text = line.rstrip(None if is_ours else " ")
+        if (len(text) - len(text.rstrip("\\"))) % 2:
+            # Git passes over a line that ends in a backslash, so a repository may well have one.
+            if is_ours and text == line:
+                expected = "a pattern as in .gitignore, with / between folders"
+                raise input_error(file.where(number), "this is no pattern", line=line, expected=expected)
+            text = line[: len(text) + 1]
+        glob = _bytewise(text.encode("utf-8", "surrogateescape")).removeprefix("!").removesuffix("/")
+        if glob and (parts := _parts(glob.removeprefix("/"))):
+            rules.append(_Rule(base, parts, not text.startswith("!"), text.endswith("/"), "/" in glob))
     return tuple(rules)
+
+
+def _bytewise(data: bytes) -> str:
+    """A character for each byte, which is what Git's `?` and `[...]` match."""
+    return data.decode("latin-1")
+
+
+def _parts(glob: str) -> tuple[re.Pattern[str] | None, ...]:
+    """Git's syntax, put in that of fnmatch, whose patterns never backtrack. Empty if Git finds it faulty."""
+    words = []
+    for token in _TOKEN.finditer(glob):
+        word = token[0]
+        if word == "\\" or token[3] == "":
+            return ()
+        if token[3]:
+            chars = _members(token[2]) - {"/"}
+            # fnmatch has no escapes: `]` has to come first and `-` last. The NUL keeps `!` from coming first.
+            inner = "]" * ("]" in chars) + "\0" + "".join(chars - set("]-")) + "-" * ("-" in chars)
+            word = f"[{'!' if token[1] else ''}{inner}]"
+        elif word[0] == "\\":
+            word = f"[{word[1]}]" if word[1] in "*?[" else word[1]
+        words.append(word)
+    names = ["**" if len(name) > 1 and not name.strip("*") else name for name in "".join(words).split("/")]
+    # A final `**` is what lies in a folder, and not the folder itself.
+    names += ["*"] if names[-1] == "**" else []
+    return tuple(None if name == "**" else re.compile(fnmatch.translate(name)) for name in names)
+
+
+def _members(text: str) -> set[str]:
+    chars: set[str] = set()
+    for name, low, high in _MEMBER.findall(text):
+        chars |= (
+            {low, *map(chr, range(ord(low), ord(high or low) + 1))}
+            if low
+            else _members(_CLASSES.get(name, ""))
+        )
+    return chars

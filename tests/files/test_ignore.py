@@ -1,12 +1,14 @@
 """Which files are part of the project. Git itself is the judge of .gitignore."""
 
 import os
+import random
 import subprocess
 
 import pytest
 from support import require_program
 
 from sshlaunch.errors import InputError
+from sshlaunch.files.ignore import Rules
 from sshlaunch.files.project import Project
 
 NAMES = [
@@ -31,9 +33,11 @@ def shipped(monkeypatch, tmp_path):
 def git(tmp_path):
     env = {"PATH": os.environ["PATH"], "HOME": str(tmp_path), "GIT_CONFIG_NOSYSTEM": "1"}
 
-    def run(path, *args):
+    def run(path, *args, input=None):
         command = [require_program("git"), "-C", path, "-c", "user.name=t", "-c", "user.email=t@t", *args]
-        return os.fsdecode(subprocess.run(command, env=env, check=True, capture_output=True).stdout)
+        return os.fsdecode(
+            subprocess.run(command, env=env, input=input, check=True, capture_output=True).stdout
+        )
 
     return run
 
@@ -59,6 +63,52 @@ def test_it_ships_what_git_would_add(project, shipped, git, rules):
     project.write(dict.fromkeys(NAMES, "") | rules)
     for path in (project.path, project / "src"):
         assert shipped(path) == set(git(path, "ls-files", "-zo", "--exclude-standard").split("\0")[:-1])
+
+
+def test_random_patterns_mean_what_they_mean_to_git(project, git):
+    draw = random.Random(0)
+    pieces = [
+        *"aab/?*![]^-\\ \té#",
+        "*?",
+        "/**/",
+        "/**",
+        "[a-c]",
+        "[!a]",
+        "[]-]",
+        "[^/]",
+        "[[:alpha:]]",
+        "[[:punct:]]",
+    ]
+    names = ["a", "b", "ab", "é", "]", "-", "!", "*", "a ", "\\", "[a", "a/b", "a/a/b", "b/a/b/a"]
+    git(project.path, "init")
+    ours, paths = set(), []
+    for case in range(400):
+        text = "".join(draw.choices(pieces, k=draw.randint(1, 4)))
+        project.write({f"{case}/.gitignore": text + "\n"})
+        rules = Rules().inside(str(project / str(case)))
+        for path in (f"{case}/{name}" for name in names):
+            paths.append(path)
+            steps = ["/".join(path.split("/")[:end]) for end in range(2, path.count("/") + 2)]
+            if any(rules.ignore(str(project / step), step != path) for step in steps):
+                ours.add(path)
+    theirs = git(project.path, "check-ignore", "-z", "--stdin", input=os.fsencode("\0".join(paths)))
+    assert ours == set(theirs.split("\0")[:-1])
+
+
+@pytest.mark.parametrize(
+    ("pattern", "path"),
+    [
+        ("*a" * 30 + "*b", "a" * 200),
+        ("*[a]?" * 30 + "b", "a" * 200),
+        ("**/a/" * 30 + "b/**/a*", "a/" * 90 + "a"),
+        ("a" + " " * 500_000 + "[", "a"),
+        ("[[:" * 100_000, "a"),
+    ],
+    ids=["stars", "sets", "folders", "spaces", "brackets"],
+)
+def test_patterns_that_would_backtrack_for_ever_are_answered(project, pattern, path):
+    rules = Rules().inside(str(project.write({".gitignore": pattern}).path))
+    assert not rules.ignore(str(project / path), False)
 
 
 def test_sshlaunchignore_has_the_last_word(project, shipped):
