@@ -1,4 +1,7 @@
-"""Which values may be shown and stored. Where one could be a secret, only its name is."""
+"""Which values may be shown and stored. Where one could be a secret, only its name is.
+
+Arguments can be long, so every pattern here takes linear time.
+"""
 
 from __future__ import annotations
 
@@ -7,46 +10,77 @@ from collections.abc import Mapping, Sequence
 
 HIDDEN = "<hidden>"
 
-_SECRET_NAME = re.compile(
-    r"(^|[-_.])((api|access|secret|private|auth)?[-_]?(key|token)|secret|passw(or)?d|pass|credentials?|auth)"
-    r"([-_.]|$)",
-    re.IGNORECASE,
+# The next three are for a name's words, in lower case with spaces between.
+_SECRET = re.compile(
+    r"passw(or)?d|pass ?phrase|secret(?!ar)|credential|authorization|webhook"
+    r"|(api|access|auth|private|license|ssh|hf|hub|wandb|openai|github) ?(key|token)s?\b"
 )
-_URL_PASSWORD = re.compile(r"(://[^/:@\s]{0,200}:)[^@\s]{1,500}@")
-# NAME=, as Hydra and shells have it, and "NAME": inside JSON.
-_NAMED = re.compile(r"""(?<![\w.-])([\w.-]{1,200})(=|["']\s{0,9}:)""")
+_SECRET_UNLESS_ORDINARY = re.compile(r"token\b|\b(key|pass|pwd?|auth|creds|cookie|pat|jwt|dsn)\b")
+# Models have tokens, keys and passes too: --eos_token, --num_key_value_heads, --forward_pass.
+_ORDINARY = re.compile(
+    r"\b([be]os|pad|unk|sep|cls|mask|special|start|stop|end|image|text|label|input|output|prompt|metric|sort"
+    r"|max|min|num|per|next|first|last|forward|backward) (token|key|pass)\b"
+    r"|\b(token|key|pass) (dim|size|len|length|count|limit|budget|level|dropout|loss|type|padding|at)\b"
+)
+# A name and what leads to its value: NAME=, "NAME": as in JSON and headers, an option, or a word that comes before one.
+_NAMED = re.compile(
+    r"""(?<![\w.-])(?:([\w.-]+)(?:=|\\?["']?\s{0,9}:)|(-[\w.-]+)["',]{0,2}\s|(?:Bearer|wandb login)\s)"""
+    r"(?!\s?(?i:true|false|none|null)[\s,}])"
+)
+# Secrets that show what they are: a URL's login, and the tokens of well-known services.
+_EVIDENT = re.compile(
+    r"(?<=://)(?!git@)(?:[^/\s]+|[^/:@\s]{0,200}:[^@\s]{1,500})(?=@)|-----BEGIN [A-Z ]{0,20}PRIVATE KEY(?s:.*)"
+    r"|(?<![\w-])(?:(?:hf_|gh[opsur]_|AKIA|ASIA)[A-Za-z0-9]{16}|(?:sk-|github_pat_|glpat-|xox[abp]-|AIza|eyJ)[\w-]{20})"
+    r"[\w.-]*"
+)
+# The next option, or in shell text the next command.
+_END_OF_VALUES = re.compile(r"--.*|-[A-Za-z]|[;&|<>]+", re.DOTALL)
+
+_RANDOM = re.compile(r"[A-Za-z0-9]{20}|^[A-Za-z0-9+][A-Za-z0-9+/]{31}|-[0-9a-f]{4}-[0-9a-f]{12}")
+_MAY_LOOK_RANDOM = re.compile(r"(PYTHON)?PATH|MASTER_ADDR|CUDA_VISIBLE_DEVICES")
 _HARMLESS_NAME = re.compile(
-    r"(NCCL|GLOO|TORCH|PYTORCH|TORCHELASTIC|FI|UCX|OMP|CUDA|MASTER|LOCAL|GROUP|ROLE|CROSS)_\w+"
-    r"|(PYTHON)?PATH|RANK|WORLD_SIZE|NODE_RANK|NUM_NODES|GPUS_PER_NODE|SSHLAUNCH_RUN_ID"
+    r"(NCCL|GLOO|TORCH|PYTORCH|TORCHELASTIC|FI|UCX|OMP|CUDA|MASTER|LOCAL|GROUP|ROLE|CROSS|DS|ACCELERATE)_\w+"
+    r"|(\w+_)?(NAME|PROJECT|ENTITY|GROUP|TAGS|MODE|MODEL|LEVEL|SEED|PORT|SIZE|RANK|DIR|HOME|CACHE|PATH)"
+    r"|PYTHONPATH|NUM_NODES|GPUS_PER_NODE|SSHLAUNCH_RUN_ID"
 )
-_HARMLESS_VALUE = re.compile(r"\d{0,3}|true|false|yes|no|on|off", re.IGNORECASE)
+# A small number, a word too short for a password, or a path.
+_PLAIN_VALUE = re.compile(r"-?\d{0,3}(\.\d{1,8})?(e-?\d{1,2})?|[A-Za-z]{1,7}|(~|\.\.?)?/[a-z0-9_./-]*")
 
 
 def is_secret_name(name: str) -> bool:
-    return _SECRET_NAME.search(re.sub("(?<=[a-z])(?=[A-Z])", "_", name)) is not None
+    words = re.sub("(?<=[a-z])(?=[A-Z])|[^A-Za-z.]+", " ", name).lower()
+    return bool(
+        _SECRET.search(words.replace(".", " ")) or _SECRET_UNLESS_ORDINARY.search(_ORDINARY.sub("", words))
+    )
 
 
 def shown_environment(env: Mapping[str, str]) -> dict[str, str]:
     def harmless(name: str, value: str) -> bool:
-        if is_secret_name(name) or "://" in value:
+        if is_secret_name(name) or "://" in value or stored_arguments([value]) != [value]:
             return False
-        return bool(_HARMLESS_NAME.fullmatch(name) or _HARMLESS_VALUE.fullmatch(value))
+        if _MAY_LOOK_RANDOM.fullmatch(name):
+            return True
+        return bool(_HARMLESS_NAME.fullmatch(name) or _PLAIN_VALUE.fullmatch(value)) and not _RANDOM.search(
+            value
+        )
 
     return {name: value if harmless(name, value) else HIDDEN for name, value in env.items()}
 
 
 def stored_arguments(words: Sequence[str]) -> list[str]:
-    """The script's arguments without the values of options such as --hub-token."""
+    """A command's words without their secrets.
 
-    def is_secret_option(word: str) -> bool:
-        return word.startswith("-") and "=" not in word and is_secret_name(word)
-
-    def shown(word: str) -> str:
-        named = next((match for match in _NAMED.finditer(word) if is_secret_name(match[1])), None)
-        return _URL_PASSWORD.sub(rf"\1{HIDDEN}@", word[: named.end()] + HIDDEN if named else word)
-
-    pairs = zip(["", *words], words, strict=False)
-    return [
-        HIDDEN if is_secret_option(before) and not word.startswith("--") else shown(word)
-        for before, word in pairs
-    ]
+    There is no telling where a value ends. So a word is cut short at a secret's name, and where it ends with the
+    name, as `--api-keys` does, all words up to the next option are hidden.
+    """
+    stored = []
+    hiding = False
+    for before, word in zip(["", *words], words, strict=False):
+        if hiding and not _END_OF_VALUES.fullmatch(word) and word.lower() not in ("true", "false", "none"):
+            stored.append(HIDDEN)
+            continue
+        matches = _NAMED.finditer(word + " ")
+        end = next((m.end() for m in matches if not m.lastindex or is_secret_name(m[m.lastindex])), None)
+        hiding = (before, word) == ("wandb", "login") or (end is not None and end >= len(word))
+        stored.append(_EVIDENT.sub(HIDDEN, word if hiding or end is None else word[:end] + HIDDEN))
+    return stored
