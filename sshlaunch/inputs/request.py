@@ -89,8 +89,6 @@ def read_job(spec: JobSpec, script_source: str | None = None) -> JobRequest:
     notes = list(base.notes)
     if base.selection.route == "local" and not (spec.wrap or spec.setup or spec.sync or script_source):
         _check_local_program(spec, script, base.folder_on(base.pool.hosts[0]))
-    left_here = variables.not_forwarded(base.layers, os.environ) if base.selection.route == "ssh" else None
-    notes += [("info", left_here)] if left_here else []
 
     values = hparams.load_hparams(as_tuple(spec.hparams))
     as_file = spec.hparams_style == "file"

@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import fnmatch
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from ..errors import InputError
+from ..hosts import fold
 from ..textfile import printable
 from .envfile import Template, read_env_file
 from .secrets import is_secret_name
 from .spec import ClusterSpec, GroupSpec, as_tuple
 
 _FORWARDED = re.compile(r"(NCCL|TORCH|PYTORCH|GLOO|FI|UCX|DS|ACCELERATE)_.*|OMP_NUM_THREADS")
-_MENTIONED = ("HF_", "WANDB_")
+# What people expect to travel, and a job fails or reports to the wrong place without. A folder is this machine's own.
+_MISSED = re.compile(r"HF_\w*TOKEN|WANDB_\w+(?<!_DIR)(?<!_PATH)")
 _PRESETS = {
     "ib": {"NCCL_NET": "IB", "NCCL_IB_DISABLE": "0"},
     "tcp": {"NCCL_NET": "Socket", "NCCL_SOCKET_NTHREADS": "4", "NCCL_NSOCKS_PERTHREAD": "4"},
@@ -34,6 +36,8 @@ class Layers:
     interface: str | None
     files: tuple[tuple[str, Template], ...]
     given: Mapping[str, str]
+    # The names of local variables that do not travel, and that ranks may miss.
+    missed: tuple[str, ...] = ()
 
 
 def read_layers(spec: ClusterSpec, local: Mapping[str, str], more_files: tuple[str, ...] = ()) -> Layers:
@@ -50,17 +54,20 @@ def read_layers(spec: ClusterSpec, local: Mapping[str, str], more_files: tuple[s
         **({"NCCL_DEBUG": "info"} if spec.nccl_info else {}),
         **_PRESETS.get(spec.nccl_preset or "", {}),
     }
-    return Layers(forwarded, local.get("PYTHONPATH"), tuning, spec.interface, files, given)
+    missed = tuple(sorted(name for name, value in local.items() if value and _MISSED.fullmatch(name)))
+    return Layers(forwarded, local.get("PYTHONPATH"), tuning, spec.interface, files, given, missed)
 
 
-def not_forwarded(layers: Layers, local: Mapping[str, str]) -> str | None:
-    """One line on the settings that people most often expect to travel."""
-    chosen = {*layers.given, *(name for name, _ in layers.files)}
-    globs = [f"{start}*" for start in _MENTIONED if any(n.startswith(start) for n in set(local) - chosen)]
-    if not globs:
-        return None
-    flags = " ".join(f"--env '{glob}'" for glob in globs)
-    return f"your {' and '.join(globs)} variables stay on this machine; {flags} forwards them"
+def not_forwarded(layers: Layers, environs: Mapping[str, Mapping[str, str]]) -> Iterator[str]:
+    """At most one line, on what hosts lack. `environs` holds what the ranks would get, by host."""
+    lacking = [(host, name) for name in layers.missed for host, env in environs.items() if name not in env]
+    if lacking:
+        names = dict.fromkeys(name for _, name in lacking)
+        globs = " ".join(dict.fromkeys(f"--env '{name.partition('_')[0]}_*'" for name in names))
+        yield (
+            f"set here, but not on {fold(dict(lacking))}: {', '.join(names)}. "
+            f"--env NAME forwards one variable, and {globs} all of its kind"
+        )
 
 
 def _given(entry: str, local: Mapping[str, str]) -> list[tuple[str, str]]:

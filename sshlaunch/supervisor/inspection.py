@@ -9,6 +9,7 @@ from ..files.sync import sync
 from ..hosts import Host, fold
 from ..inputs.request import Request
 from ..inputs.spec import ClusterSpec, GroupSpec
+from ..inputs.variables import not_forwarded
 from ..plan import checks
 from ..plan.environment import chosen_environment
 from ..plan.facts import Facts, Inspection
@@ -52,6 +53,9 @@ async def survey(
     _show_interpreters(agents, request, facts)
     for text in checks.differences(facts, program):
         agents.emit(Notice("warning", text))
+    environs = {host.label: {**found.info.environ, **found.env} for host, found in facts.items()}
+    for text in not_forwarded(request.layers, environs):
+        agents.emit(Notice("info", text))
     return facts, failures
 
 

@@ -3,6 +3,9 @@
 import pytest
 from support.scripts import DIRECT, REPORT, reports
 
+from sshlaunch.inputs.spec import JobOptions
+from sshlaunch.inputs.variables import not_forwarded, read_layers
+
 
 @pytest.fixture
 def envs(launch, script):
@@ -40,11 +43,20 @@ def test_tuning_variables_travel_and_private_ones_do_not(cluster, envs, launch):
     assert launch.runs[0].err.count("--env 'HF_*' --env 'WANDB_*'") == 1
 
 
-def test_a_bare_name_or_a_glob_forwards_yours(cluster, envs):
+def test_only_a_token_or_setting_that_a_host_lacks_gets_a_notice():
+    local = {"HF_HOME": "/hf", "HF_HUB_CACHE": "/hf", "WANDB_DIR": "/w", "HF_TOKEN": "hunter2"}
+    layers = read_layers(JobOptions(), local)
+    assert not list(not_forwarded(layers, {"a": {"HF_TOKEN": "its own"}}))
+    [notice] = not_forwarded(layers, {"a": {"HF_TOKEN": "its own"}, "b": {}})
+    assert notice.startswith("set here, but not on b: HF_TOKEN. ")
+
+
+def test_a_bare_name_or_a_glob_forwards_yours(cluster, envs, launch):
     env = envs(
         "--env", "MINE", "--env", "WANDB_*", on=cluster, env={"MINE": "a", "WANDB_A": "b", "WANDB_B": ""}
     )[2]
     assert (env["MINE"], env["WANDB_A"], env["WANDB_B"]) == ("a", "b", "")
+    assert "WANDB" not in launch.runs[0].err
 
 
 @pytest.mark.parametrize(
