@@ -13,6 +13,7 @@ from .. import launch
 from ..errors import InputError
 from ..inputs.request import JobRequest, read_job
 from ..inputs.secrets import stored_arguments
+from ..inputs.slips import misplaced_option
 from ..inputs.spec import ClusterSpec, CommandSpec, JobSpec
 from ..launch.run import Run
 from ..plan.preview import preview
@@ -33,6 +34,8 @@ def run_command(values: dict[str, Any], words: list[str]) -> int:
             "no script was given. Try `sshlaunch -H hostfile train.py`, or see `sshlaunch --help`"
         )
     request = read_job(JobSpec(words[0], words[1:], **values))
+    if warning := misplaced_option(words[0], words[1:], values):
+        request = dataclasses.replace(request, notes=(("warning", warning), *request.notes))
     if dry_run:
         _print_plan(request, as_json)
         return 0
@@ -69,10 +72,14 @@ def _print_plan(request: JobRequest, as_json: bool) -> None:
     for level, text in request.notes:
         print(f"sshlaunch: {'warning: ' * (level == 'warning')}{text}", file=sys.stderr)
     plan, rank_command = preview(request)
+    nodes = plan["nodes"]
+    for node in nodes:
+        node["command"] = stored_arguments(node["command"])
     if as_json:
+        shown = stored_arguments([word or "" for word in plan["args"]])
+        plan["args"] = [word and stored for word, stored in zip(plan["args"], shown, strict=True)]
         print(json.dumps(plan, indent=2))
         return
-    nodes = plan["nodes"]
     shared = {
         name: value
         for name, value in nodes[0]["env"].items()
@@ -92,6 +99,6 @@ def _print_plan(request: JobRequest, as_json: bool) -> None:
     lines += ["on every host:", *variables(shared)]
     for node in nodes:
         lines += [f"{node['host']}: node rank {node['node_rank']}, slots: {node['slots'] or '<its GPUs>'}"]
-        lines += [f"  $ {shlex.join(stored_arguments(node['command']))}"]
+        lines += [f"  $ {shlex.join(node['command'])}"]
         lines += variables({name: value for name, value in node["env"].items() if name not in shared})
     print("\n".join(map(printable, lines)))

@@ -131,25 +131,33 @@ def build(name: str) -> argparse.ArgumentParser:
 
 
 def parse(argv: Sequence[str]) -> tuple[str, dict[str, Any], list[str]]:
-    """The command, the options given by keyword, and the words from the first that is no option."""
+    """The command, the options given by keyword, and the words from the first that is no option.
+
+    Where the options are those of a spec, `spelled` is among them, as the spec takes it.
+    """
     words = list(argv)
     if not words:
         build("run").print_usage(sys.stderr)
     name = words.pop(0) if words and words[0] in COMMANDS else "run"
     parser = build(name)
-    ours, rest = _split(parser, words, everywhere=not COMMANDS[name].takes_program)
-    return name, vars(parser.parse_args(ours)), rest
+    ours, spelled, rest = _split(parser, words, everywhere=not COMMANDS[name].takes_program)
+    values = vars(parser.parse_args(ours))
+    if COMMANDS[name].spec.options():
+        values["spelled"] = spelled
+    return name, values, rest
 
 
 def _split(
     parser: argparse.ArgumentParser, words: list[str], *, everywhere: bool
-) -> tuple[list[str], list[str]]:
-    """Our options, and the rest. With `everywhere`, options may follow other words, as in `logs RUN -f`.
+) -> tuple[list[str], dict[str, str], list[str]]:
+    """Our options, the name by which each was given, and the rest.
 
+    With `everywhere`, options may follow other words, as in `logs RUN -f`.
     argparse never sees a script's words: it would drop a `--`, and take some of the others for ours.
     """
     known = parser._option_string_actions
     ours: list[str] = []
+    spelled: dict[str, str] = {}
     rest: list[str] = []
     while words and (everywhere or not rest):
         word = words.pop(0)
@@ -176,8 +184,10 @@ def _split(
                 parser.error(f"{flag} needs a value: {flag} {known[flag].metavar}")
             joined, value = "=", words.pop(0)
         # In its long form, where an empty value, or one that starts with a dash, stays what it is.
-        ours.append(max(known[flag].option_strings, key=lambda name: name.startswith("--")) + joined + value)
-    return ours, rest + words
+        long = max(known[flag].option_strings, key=lambda name: name.startswith("--"))
+        ours.append(long + joined + value)
+        spelled[known[flag].dest] = word.partition("=")[0] if word.startswith("--") else f"{flag}/{long}"
+    return ours, spelled, rest + words
 
 
 def _refuse_unknown(parser: argparse.ArgumentParser, flag: str) -> NoReturn:

@@ -47,18 +47,18 @@ class Option(Field):
         self.group = group
         self.flags, self.metavar = split_usage(usage)
         self.check = each(check, pairs="=" in self.metavar) if repeat else check
+        self.long_flag = next(flag for flag in self.flags if flag.startswith("--"))
         self.text = text
         self.repeat = repeat
 
-    def checked(self, value: object) -> object:
+    def checked(self, value: object, name: str) -> object:
         """None stands for the default."""
         try:
             return self.default if value is None or value is self.default else self.check(value)
         except ValueError as error:
-            flag = next(flag for flag in self.flags if flag.startswith("--"))
             # What is given to --env may be a secret.
-            got = "" if flag == "--env" else f", got {value!r:.200}"
-            raise InputError(f"{flag}: expected {error}{got}") from None
+            got = "" if self.long_flag == "--env" else f", got {value!r:.200}"
+            raise InputError(f"{name}: expected {error}{got}") from None
 
 
 def option(default: _T, group: str, check: Check, usage: str, text: str, *, repeat: bool = False) -> _T:
@@ -85,7 +85,17 @@ def split_usage(usage: str) -> tuple[tuple[str, ...], str]:
 class Spec:
     """Holds each option in its checked form. Subclasses declare the fields, and check how they go together."""
 
-    def __init__(self, *args: object, **kwargs: object) -> None:
+    # By keyword, what messages call each option: of several names, the one that the user chose.
+    spelled: Mapping[str, str]
+
+    def __init__(self, *args: object, spelled: Mapping[str, str] | None = None, **kwargs: object) -> None:
+        names = {name: entry.long_flag for name, entry in self.options().items()}
+        for name, entry in self.fields().items():
+            if entry.same_as is not None and kwargs.get(name) is not None:
+                names[entry.same_as] = name
+            elif entry.same_as is not None and kwargs.get(entry.same_as) is not None:
+                names[entry.same_as] = entry.same_as
+        names |= spelled or {}
         bound = self.signature().bind(*args, **kwargs)
         bound.apply_defaults()
         values = bound.arguments
@@ -96,8 +106,10 @@ class Spec:
                         f"{name} is another name for {entry.same_as}, and their values differ. Give one"
                     )
                 values[entry.same_as], values[name] = values[name], None
-        values.update({name: entry.checked(values[name]) for name, entry in self.options().items()})
-        vars(self).update(values)
+        values.update(
+            {name: entry.checked(values[name], names[name]) for name, entry in self.options().items()}
+        )
+        vars(self).update(values, spelled=names)
         self._check_together()
 
     def __setattr__(self, name: str, value: object) -> None:

@@ -87,17 +87,20 @@ def _named_hosts(spec: ClusterSpec) -> ResourcePool | None:
 
 def _select(spec: ClusterSpec, pool: ResourcePool, num_nodes: int | None) -> ResourcePool:
     per_node = spec.nproc_per_node if isinstance(spec, GroupSpec) else None
-    return hosts.select(pool, **_filters(spec), num_nodes=num_nodes, nproc_per_node=per_node)
+    return hosts.select(
+        _filtered(spec, pool), num_nodes=num_nodes, nproc_per_node=per_node, spelled=spec.spelled
+    )
 
 
-def _filters(spec: ClusterSpec) -> dict[str, str | None]:
-    return {name: "@".join(getattr(spec, name) or ()) or None for name in ("include", "exclude")}
+def _filtered(spec: ClusterSpec, pool: ResourcePool) -> ResourcePool:
+    include, exclude = ("@".join(terms or ()) or None for terms in (spec.include, spec.exclude))
+    return hosts.select(pool, include=include, exclude=exclude)
 
 
 def _spares(spec: ClusterSpec, pool: ResourcePool, used: int) -> tuple[Host, ...]:
     if not (isinstance(spec, JobOptions) and spec.max_restarts):
         return ()
-    rest = hosts.select(pool, **_filters(spec), num_nodes=None, nproc_per_node=None)
+    rest = _filtered(spec, pool)
     most = spec.nproc_per_node
     return tuple(
         dataclasses.replace(host, slots=min(host.slots or most, most)) if most else host
@@ -116,7 +119,7 @@ def _own_node(spec: JobOptions, pool: ResourcePool | None, platform: Platform | 
         count = spec.num_nodes or len(names) or 1
         if platform and spec.node_rank is None and count != len(names):
             raise InputError(
-                f"{platform.name} runs this command on {len(names)} nodes, but --num-nodes is {count}. "
+                f"{platform.name} runs this command on {len(names)} nodes, but {spec.spelled['num_nodes']} is {count}. "
                 "Drop the option, or place each copy yourself with --node-rank"
             )
         slots = spec.nproc_per_node or (platform.slots if platform else None)

@@ -50,7 +50,7 @@ def start_function(spec: FunctionSpec) -> tuple[Run, FunctionCall]:
         )
     call = FunctionCall(spec.fn, spec.args, spec.kwargs or {})
     name = re.sub(r"\W", "", getattr(spec.fn, "__name__", "")) or "call"
-    values = {keyword: getattr(spec, keyword) for keyword in JobOptions.options()}
+    values = {keyword: getattr(spec, keyword) for keyword in ("spelled", *JobOptions.options())}
     job = JobSpec(f"function-{name[:40]}.py", **values)
     return start_job(read_job(job, scripts.source("call_function")), call), call
 

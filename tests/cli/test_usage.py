@@ -54,7 +54,9 @@ def cli(capsys, tmp_path, monkeypatch, script):
     ],
 )
 def test_words_are_split_at_the_script(words, command, values, rest):
-    assert parser.parse(words) == (command, values, rest)
+    parsed = parser.parse(words)
+    assert parsed[1].pop("spelled").keys() == values.keys()
+    assert parsed == (command, values, rest)
 
 
 def test_help_is_grouped_and_ends_with_examples_that_parse(launch):
@@ -104,6 +106,19 @@ def test_every_example_in_help_parses(name):
         (["--log-dir", "train.py/logs", "train.py"], "--log-dir"),
         (["trian.py"], "'trian.py' is not in"),
         *((["-v", name], f"first word: sshlaunch {name}") for name in parser.COMMANDS),
+        (["--num_gpus", "0", "train.py"], "sshlaunch: --num_gpus: expected"),
+        (["--nproc-per-node", "0", "train.py"], "sshlaunch: --nproc-per-node: expected"),
+        (["check", "--gpus-per-node=x"], "sshlaunch: --gpus-per-node: expected"),
+        (["exec", "--nnodes=0", "true"], "sshlaunch: --nnodes: expected"),
+        (["-x", "", "train.py"], "sshlaunch: -x/--exclude: expected"),
+        (["-H", "hostfile", "--sync", "--num-gpus", "3", "train.py"], "sshlaunch: --num-gpus asks for 3"),
+        (["-H", "hostfile", "--nnodes", "3", "train.py"], "sshlaunch: --nnodes asks for 3"),
+        (["sync", "-H", "hostfile"], "add --sync"),
+        (["kill", "3fa91c"], "Did you mean `sshlaunch stop`?"),
+        (["launch", "-H", "hostfile", "train.py"], "Did you mean `sshlaunch run`?"),
+        (["chekc"], "Did you mean `sshlaunch check`?"),
+        (["version"], "use --version"),
+        (["env"], "It is a program"),
         (["python3", "train.py"], "Name only your script"),
         (["--rdzv_endpoint", "a:1", "train.py"], "Drop it"),
         (["-H", "node1,node2", "train.py"], "goes after -w"),
@@ -117,6 +132,48 @@ def test_bad_input_is_one_message_and_starts_nothing(cli, script, tmp_path, scra
     assert (status, out) == (2, "")
     assert message in err and err.count("sshlaunch: ") == 1 and "hunter2" not in err
     assert not (tmp_path / "started").exists() and not list(scratch.state.rglob("run.json"))
+
+
+@pytest.mark.parametrize("keyword", ["gpus_per_node", "num_gpus", "nproc_per_node", "nnodes", "num_nodes"])
+def test_the_library_names_the_keyword_that_was_used(keyword):
+    with pytest.raises(sshlaunch.SshlaunchError, match=f"^{keyword}: expected a whole number"):
+        sshlaunch.launch_dist("train.py", **{keyword: 0})
+    with pytest.raises(sshlaunch.SshlaunchError, match=f"^{keyword} asks for 2"):
+        sshlaunch.launch_fn(print, hosts="localhost:1", **{keyword: 2})
+
+
+@pytest.mark.parametrize(
+    ("line", "warns"),
+    [
+        ("train.py -H hostfile", True),
+        ("train.py --lr 1 --hostfile=hostfile", True),
+        ("train.py -w node[1-4]", True),
+        ("train.py --hosts a:2,b:2", True),
+        ("-H hostfile train.py --nproc_per_node 2", True),
+        ("train.py -H 512 -w 4 -v --dry-run --num_nodes 1 --num-gpus 1 --env prod", False),
+        ("train.py -H localhost -w weights.pt --hosts db:5432", False),
+        ("train.py -H h.json", False),
+        ("train.py -- -H hostfile", False),
+        ("-H hostfile train.py --hostfile hostfile", False),
+        ("--num-gpus 2 train.py --nproc-per-node 2", False),
+        ("own.py --hostfile hostfile --nproc-per-node 2", False),
+    ],
+)
+def test_our_option_after_the_script_is_passed_on_with_a_warning(cli, script, line, warns):
+    script('{"lr": 0.1}', "h.json")
+    script("options = ['--hostfile', '--nproc_per_node']", "own.py")
+    status, out, err = cli("--dry-run", "--json", *line.split())
+    assert (status, json.loads(out)["args"]) == (0, line.partition(".py")[2].split())
+    assert ("go before the script" in err) == warns
+
+
+@pytest.mark.parametrize("options", [[], ["--json"], ["--json", *DIRECT], ["--json", "--hparams-style=file"]])
+def test_a_dry_run_shows_no_secret(cli, script, options):
+    script('{"password": ["hunter2", "hunter3"]}', "h.json")
+    status, out, _ = cli(
+        "--dry-run", "--hparams=h.json", *options, "train.py", "--token", "hunter4", "--lr=1"
+    )
+    assert status == 0 and "hunter" not in out and "--lr=1" in out
 
 
 def test_a_dry_run_prints_the_plan_without_connecting(cli, script, scratch):
