@@ -10,6 +10,7 @@ from ..files.sync import sync_project
 from ..hosts import Host
 from ..inputs.request import Request
 from ..inputs.spec import GroupSpec
+from ..inputs.variables import not_forwarded
 from ..plan import checks
 from ..plan.environment import chosen_environment
 from ..plan.facts import Facts
@@ -68,7 +69,7 @@ async def inspect_hosts(
 
 
 def describe_hosts(agents: AgentGroup, facts: Mapping[Host, Facts], program: str | None) -> None:
-    """Say which interpreter each host uses, and how the hosts differ."""
+    """Say which interpreter each host uses, how the hosts differ, and which of our variables they lack."""
 
     def interpreter(host: Host, found: Facts) -> tuple[str, Level, str]:
         expected = found.info.python in (sys.executable, host.python or agents.request.spec.python)
@@ -81,3 +82,6 @@ def describe_hosts(agents: AgentGroup, facts: Mapping[Host, Facts], program: str
     agents.tell((interpreter(host, found) for host, found in facts.items()), once=True)
     for text in checks.differences(facts, program):
         agents.emit(Notice("warning", text))
+    environs = {host.label: {**found.info.environ, **found.env} for host, found in facts.items()}
+    for text in not_forwarded(agents.request.layers, environs):
+        agents.emit(Notice("info", text))
