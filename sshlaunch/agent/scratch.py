@@ -10,6 +10,7 @@ import tempfile
 
 # More than an attempt's scripts and torchrun's records need.
 _ROOM = 256 * 1024
+NO_ROOM = "no temporary folder has room. Free some space in /tmp, or set TMPDIR in --setup"
 
 
 class Scratch:
@@ -24,7 +25,7 @@ class Scratch:
                     _try_writing(parent)
                     self.path = tempfile.mkdtemp(prefix="sshlaunch-", dir=parent)
                     return
-        sys.exit("no temporary folder has room here. Free some space in /tmp, or set TMPDIR in --setup")
+        sys.exit(NO_ROOM)
 
     def write(self, name: str, text: str) -> str:
         """Returns the file's path. `name` may be that path already."""

@@ -72,14 +72,10 @@ def _print_plan(request: JobRequest, as_json: bool) -> None:
     for level, text in request.notes:
         print(f"sshlaunch: {'warning: ' * (level == 'warning')}{text}", file=sys.stderr)
     plan, rank_command = preview(request)
-    nodes = plan["nodes"]
-    for node in nodes:
-        node["command"] = stored_arguments(node["command"])
     if as_json:
-        shown = stored_arguments([word or "" for word in plan["args"]])
-        plan["args"] = [word and stored for word, stored in zip(plan["args"], shown, strict=True)]
         print(json.dumps(plan, indent=2))
         return
+    nodes = plan["nodes"]
     shared = {
         name: value
         for name, value in nodes[0]["env"].items()
@@ -99,6 +95,6 @@ def _print_plan(request: JobRequest, as_json: bool) -> None:
     lines += ["on every host:", *variables(shared)]
     for node in nodes:
         lines += [f"{node['host']}: node rank {node['node_rank']}, slots: {node['slots'] or '<its GPUs>'}"]
-        lines += [f"  $ {shlex.join(node['command'])}"]
+        lines += [f"  $ {shlex.join(stored_arguments(node['command']))}"]
         lines += variables({name: value for name, value in node["env"].items() if name not in shared})
     print("\n".join(map(printable, lines)))

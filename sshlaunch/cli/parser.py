@@ -81,7 +81,19 @@ COMMANDS = {
     "stacks": Command(
         "runs", options.Spec, texts.STACKS, (_json("print every frame of every rank as JSON"),)
     ),
-    "stop": Command("runs", options.Spec, texts.STOP, (_json("print how the run ended as JSON"),)),
+    "stop": Command(
+        "runs",
+        options.Spec,
+        texts.STOP,
+        (
+            (
+                spec.SUPERVISION,
+                "--grace SECONDS",
+                "time between SIGTERM and SIGKILL (default: the run's own)",
+            ),
+            _json("print how the run ended as JSON"),
+        ),
+    ),
 }
 
 

@@ -84,11 +84,11 @@ STACKS = Text(
 )
 
 STOP = Text(
-    "sshlaunch stop [--json] [RUN]",
+    "sshlaunch stop [--grace SECONDS] [--json] [RUN]",
     f"Send a run's ranks SIGTERM, and wait until its hosts are clean.\n{_RUN}; by default the only live run.",
     """examples:
   sshlaunch stop
-  sshlaunch stop 3fa91c""",
+  sshlaunch stop --grace 300 3fa91c""",
 )
 
 # Of torchrun and mpirun.

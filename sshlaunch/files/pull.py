@@ -11,7 +11,7 @@ from ..agent import pull as theirs
 from ..agent.tree import Entry, Piece
 from ..errors import InputError
 from ..hosts import Host, fold
-from ..inputs.copy import copy_folder, path_in_copy
+from ..inputs.copy import path_in_copy
 from ..inputs.request import Request
 from ..inputs.spec import ClusterSpec
 from ..remote.client import AgentClient
@@ -116,7 +116,7 @@ class _Pull:
         folders = [request.folder_on(host)]
         if not (host.workdir or request.spec.workdir or request.spec.sync):
             # Nobody remembers to repeat --sync.
-            folders.append(copy_folder(request.folder))
+            folders.append(request.copy)
         places = [os.path.join(folders[0], self._path) if not self._path.startswith("~") else self._path]
         inner = await on_disk(path_in_copy, self._path, request.folder)
         if not inner.startswith(("/", "~")) and (request.spec.sync or len(folders) > 1):

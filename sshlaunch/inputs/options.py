@@ -87,6 +87,8 @@ class Spec:
 
     # By keyword, what messages call each option: of several names, the one that the user chose.
     spelled: Mapping[str, str]
+    # The fields that were given, as against those that have their defaults.
+    given: Mapping[str, Any]
 
     def __init__(self, *args: object, spelled: Mapping[str, str] | None = None, **kwargs: object) -> None:
         names = {name: entry.long_flag for name, entry in self.options().items()}
@@ -97,6 +99,11 @@ class Spec:
                 names[entry.same_as] = entry.same_as
         names |= spelled or {}
         bound = self.signature().bind(*args, **kwargs)
+        passed = {
+            self.fields()[name].same_as or name
+            for name, value in bound.arguments.items()
+            if value is not None
+        }
         bound.apply_defaults()
         values = bound.arguments
         for name, entry in self.fields().items():
@@ -109,7 +116,9 @@ class Spec:
         values.update(
             {name: entry.checked(values[name], names[name]) for name, entry in self.options().items()}
         )
-        vars(self).update(values, spelled=names)
+        vars(self).update(
+            values, spelled=names, given={name: values[name] for name in values if name in passed}
+        )
         self._check_together()
 
     def __setattr__(self, name: str, value: object) -> None:
@@ -119,7 +128,15 @@ class Spec:
         pass
 
     def replace(self, **changes: Any) -> Self:
-        return type(self)(**{**vars(self), **changes})
+        """A field that is changed to None gets its default."""
+        values = {**self.given, "spelled": self.spelled, **changes}
+        return type(self)(**{name: value for name, value in values.items() if value is not None})
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is type(self) and vars(other) == vars(self)
+
+    def to_json(self) -> dict[str, Any]:
+        return {"type": type(self).__name__, "given": dict(self.given), "spelled": dict(self.spelled)}
 
     @classmethod
     def fields(cls) -> dict[str, Field]:

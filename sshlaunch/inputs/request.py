@@ -27,9 +27,13 @@ Note = tuple[Literal["info", "warning"], str]
 
 @dataclass(frozen=True, repr=False)
 class Request(Generic[_Spec_co]):
+    """All that a run needs to know of the launching side. It is plain data, and may hold secrets."""
+
     spec: _Spec_co
     selection: HostSelection
     folder: str
+    # Where --sync puts that folder on the hosts by default.
+    copy: str
     layers: variables.Layers
     notes: tuple[Note, ...]
 
@@ -40,7 +44,7 @@ class Request(Generic[_Spec_co]):
     def folder_on(self, host: Host) -> str:
         # With no hosts there is nowhere to ship to, unless --wrap leads into a container.
         shipped = self.spec.sync and (self.spec.wrap or self.selection.route != "local")
-        default = copy_folder(self.folder) if shipped else self.folder
+        default = self.copy if shipped else self.folder
         folder = host.workdir or str(self.spec.workdir or default)
         start = "~" if self.selection.route == "ssh" else self.folder
         return folder if folder.startswith("~") else os.path.join(start, folder)
@@ -72,21 +76,24 @@ def read_request(spec: _S, more_env_files: tuple[str, ...] = ()) -> Request[_S]:
     if selection.route == "ssh":
         _check_ssh_files(spec)
     layers = variables.read_layers(spec, os.environ, more_env_files)
-    notes: list[Note] = [("warning", text) for text in selection.pool.warnings]
+    notes: list[Note] = [("warning", text) for text in selection.warnings]
     notes += [("info", selection.note)] if selection.note else []
     notes += [("info", f"reading variables from {path}") for path in more_env_files]
-    return Request(spec, selection, _current_folder(), layers, tuple(notes))
+    folder = _current_folder()
+    return Request(spec, selection, folder, copy_folder(folder), layers, tuple(notes))
 
 
 def read_job(spec: JobSpec, script_source: str | None = None) -> JobRequest:
-    script = as_words([spec.training_script], "the script")[0]
+    path = script = as_words([spec.training_script], "the script")[0]
     if not script:
         raise InputError("the script's name is empty. Give the path of your training script")
     if LAUNCHERS[spec.launcher].flagai:
         spec = conventions.without_flagai_defaults(spec)
     if spec.sync and not script_source:
-        spec = spec.replace(training_script=path_in_copy(script, _current_folder()))
-    base = read_request(spec, conventions.deepspeed_env_files())
+        path = path_in_copy(script, _current_folder())
+    # A request holds only plain data, so the script's arguments move to `args` as words.
+    plain = spec.replace(training_script=path, args=None, training_script_paras=None, training_paras=None)
+    base = read_request(plain, conventions.deepspeed_env_files())
     notes = list(base.notes)
     if base.selection.route == "local" and not (spec.wrap or spec.setup or spec.sync or script_source):
         _check_local_program(spec, script, base.folder_on(base.pool.hosts[0]))

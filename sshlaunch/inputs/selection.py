@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import os
 import shutil
 import socket
@@ -39,13 +40,19 @@ class Layout:
 @dataclass(frozen=True)
 class HostSelection:
     # The hosts that this supervisor starts.
-    pool: ResourcePool
+    hosts: tuple[Host, ...]
     # "local", "srun" or "ssh".
     route: str
     spares: tuple[Host, ...] = ()
     layout: Layout | None = None
     # For the user, where the hosts were not theirs to name.
     note: str | None = None
+    # What was ignored as the hosts were read.
+    warnings: tuple[str, ...] = ()
+
+    @functools.cached_property
+    def pool(self) -> ResourcePool:
+        return ResourcePool(self.hosts)
 
     @property
     def managed(self) -> bool:
@@ -73,7 +80,7 @@ def select_hosts(spec: ClusterSpec, environ: Mapping[str, str]) -> HostSelection
     pool = pool or hosts.parse_hosts("localhost")
     chosen = _select(spec, pool, spec.num_nodes)
     note = f"hosts from the {allocation.scheduler} allocation: {hosts.fold(chosen)}" if allocation else None
-    return HostSelection(chosen, route, _spares(spec, pool, len(chosen)), note=note)
+    return HostSelection(chosen.hosts, route, _spares(spec, pool, len(chosen)), None, note, chosen.warnings)
 
 
 def _named_hosts(spec: ClusterSpec) -> ResourcePool | None:
@@ -151,6 +158,4 @@ def _own_node(spec: JobOptions, pool: ResourcePool | None, platform: Platform | 
         wrapper=platform.wrapper if platform else (),
     )
     note = f"this is node {node_rank} of {len(everyone)}" + (f", by {platform.name}" if platform else "")
-    return HostSelection(
-        ResourcePool([everyone[node_rank]], pool.warnings if pool else ()), "local", (), layout, note
-    )
+    return HostSelection((everyone[node_rank],), "local", (), layout, note, pool.warnings if pool else ())

@@ -77,6 +77,12 @@ class ClusterSpec(Spec):
         if self.hostfile and self.hosts:
             raise InputError("--hostfile and --hosts both name the hosts. Give one, and narrow it with --include")
 
+    @staticmethod
+    def from_json(data: Any) -> ClusterSpec:
+        kinds: dict[str, Any] = {kind.__name__: kind for kind in (ClusterSpec, CommandSpec, JobSpec)}
+        kind: Callable[..., ClusterSpec] = kinds[data["type"]]
+        return kind(**data["given"], spelled=data["spelled"])
+
 
 class GroupSpec(ClusterSpec):
     """The options of everything that forms a process group."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import fnmatch
 import re
+import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
@@ -31,6 +32,8 @@ class Layers:
     """The user's choices, read and checked before any host is asked."""
 
     forwarded: Mapping[str, str]
+    # The launching interpreter, and the PYTHONPATH that goes only to hosts that use the same.
+    python: str
     python_path: str | None
     tuning: Mapping[str, str]
     interface: str | None
@@ -44,7 +47,7 @@ def read_layers(spec: ClusterSpec, local: Mapping[str, str], more_files: tuple[s
     files = tuple(pair for path in (*more_files, *as_tuple(spec.env_file)) for pair in read_env_file(path))
     given = dict(pair for entry in as_tuple(spec.env) for pair in _given(entry, local))
     if not isinstance(spec, GroupSpec):
-        return Layers({}, None, {}, None, files, given)
+        return Layers({}, sys.executable, None, {}, None, files, given)
     forwarded = {
         name: value
         for name, value in local.items()
@@ -55,7 +58,9 @@ def read_layers(spec: ClusterSpec, local: Mapping[str, str], more_files: tuple[s
         **_PRESETS.get(spec.nccl_preset or "", {}),
     }
     missed = tuple(sorted(name for name, value in local.items() if value and _MISSED.fullmatch(name)))
-    return Layers(forwarded, local.get("PYTHONPATH"), tuning, spec.interface, files, given, missed)
+    return Layers(
+        forwarded, sys.executable, local.get("PYTHONPATH"), tuning, spec.interface, files, given, missed
+    )
 
 
 def not_forwarded(layers: Layers, environs: Mapping[str, Mapping[str, str]]) -> Iterator[str]:

@@ -51,7 +51,8 @@ def start_function(spec: FunctionSpec) -> tuple[Run, FunctionCall]:
         )
     call = FunctionCall(spec.fn, spec.args, spec.kwargs or {})
     name = re.sub(r"\W", "", getattr(spec.fn, "__name__", "")) or "call"
-    values = {keyword: getattr(spec, keyword) for keyword in ("spelled", *JobOptions.options())}
+    values = {keyword: value for keyword, value in spec.given.items() if keyword in JobOptions.options()}
+    values["spelled"] = spec.spelled
     job = JobSpec(f"function-{name[:40]}.py", **values)
     return start_job(read_job(job, scripts.source("call_function")), call), call
 
@@ -75,7 +76,7 @@ def start_command(spec: CommandSpec) -> Run:
     command = words[0] if isinstance(spec.run_cmd, str) else shlex.join(words)
     if not command.strip():
         raise InputError("no command was given. Try `sshlaunch exec -H hostfile nvidia-smi`")
-    request = read_request(spec)
+    request = read_request(spec.replace(run_cmd=command))
     program, *args = stored_arguments(re.findall(r"""(?:[^\s'"]|'[^']*'|"[^"]*"|['"])+""", command))
     about = {"kind": "exec", "program": program, "args": args, "launcher": None, "hosts": list(request.pool)}
     style = Style(by_host=True, fold=spec.fold)

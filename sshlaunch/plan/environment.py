@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import sys
 from collections.abc import Mapping
 
 from ..agent.protocol import AgentInfo
@@ -17,7 +16,7 @@ def chosen_environment(layers: Layers, host: Host, info: AgentInfo) -> dict[str,
     if "/" in info.python and "PATH" in info.environ:
         env["PATH"] = _leading(os.path.dirname(info.python), info.environ["PATH"])
     env |= layers.forwarded
-    if layers.python_path and info.python == sys.executable:
+    if layers.python_path and info.python == layers.python:
         env["PYTHONPATH"] = layers.python_path
     env |= layers.tuning
     env |= _interface(layers.interface, info)

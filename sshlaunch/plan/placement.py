@@ -35,7 +35,7 @@ def place(
     Demoted hosts come last, and one that has a node gives way to any other. A host with no facts is taken at its word.
     """
     if previous is None:
-        ours = [NodeAssignment(slots_of(host, facts[host]), host) for host in selection.pool.hosts]
+        ours = [NodeAssignment(slots_of(host, facts[host]), host) for host in selection.hosts]
         layout = selection.layout
         if layout is None:
             return tuple(ours)
@@ -50,7 +50,7 @@ def place(
         return (slots_of(host, facts[host]) if host in facts else host.slots or slots) >= slots
 
     taken = set(hosts_of(previous))
-    free = [host for host in (*selection.spares, *selection.pool.hosts) if host not in taken]
+    free = [host for host in (*selection.spares, *selection.hosts) if host not in taken]
     free.sort(key=lambda host: host in demoted)
     nodes = list(previous)
     # Nodes that must move choose first, and the largest among them, as the fewest hosts can take those.

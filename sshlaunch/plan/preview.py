@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from typing import Any
 
 from ..agent.probe import Inspection
@@ -71,7 +70,7 @@ def preview(request: JobRequest) -> tuple[dict[str, Any], list[str]]:
 
 
 def _assumed(request: JobRequest, host: Host) -> Facts:
-    python = request.python_on(host) or sys.executable
+    python = request.python_on(host) or request.layers.python
     info = AgentInfo(host.name, python, (), {}, frozenset(), (), _SCRATCH)
     inspection = Inspection(request.folder_on(host))
     return Facts(info, inspection, chosen_environment(request.layers, host, info))

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import functools
-import sys
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from typing import TypeVar
 
@@ -192,7 +191,9 @@ class AgentGroup:
             self.emit(Notice(level, printable(f"{host.label}: {text}")))
 
         spec, python, folder = self.request.spec, self.request.python_on(host), self.request.folder_on(host)
-        startup = bootstrap.Startup(python or sys.executable, python is None, folder, spec.setup, spec.wrap)
+        startup = bootstrap.Startup(
+            python or self.request.layers.python, python is None, folder, spec.setup, spec.wrap
+        )
         settings = protocol.Settings(lost_timeout=spec.lost_timeout, window=self._window)
         stream = self._connector.open_shell(host, abort, note)
         try:

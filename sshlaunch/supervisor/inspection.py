@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Mapping, Sequence
 
 from ..agent import probe
@@ -55,7 +54,7 @@ async def inspect_hosts(
             env=env,
             kind=kind,
             program=program,
-            their_python=sys.executable,
+            their_python=request.layers.python,
             private=client.info.scratch,
         )
         return Facts(client.info, found, env)
@@ -72,7 +71,10 @@ def describe_hosts(agents: AgentGroup, facts: Mapping[Host, Facts], program: str
     """Say which interpreter each host uses, how the hosts differ, and which of our variables they lack."""
 
     def interpreter(host: Host, found: Facts) -> tuple[str, Level, str]:
-        expected = found.info.python in (sys.executable, host.python or agents.request.spec.python)
+        expected = found.info.python in (
+            agents.request.layers.python,
+            host.python or agents.request.spec.python,
+        )
         return (
             host.label,
             "verbose" if expected else "info",

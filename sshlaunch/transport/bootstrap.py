@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from ..agent import protocol
+from ..agent import protocol, scratch
 from ..textfile import last_lines
 from . import bundle
 from .stream import AgentBug, Stream, Unfit
@@ -153,6 +153,8 @@ def _explain(startup: Startup, ended: bool, said: str, timeout: float) -> str:
         said = said[: setup.start()]
     elif _NO_INPUT in said.splitlines():
         return "Python got no input. --wrap has to pass stdin on, as `docker exec -i` does"
+    elif scratch.NO_ROOM in said:
+        return scratch.NO_ROOM
     elif "-X is reserved" in said:
         return f"{startup.python} is Python 2, and 3.8 or later is needed. Choose another with --python"
     elif old := re.search(r".* and 3\.8 or later is needed", said):

@@ -7,11 +7,14 @@ import shutil
 import signal
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 from support import alive, require_root, wait_for
 from support.scripts import DIRECT, FAMILY, ready, running
+
+from sshlaunch.runs import control
 
 FORMAT_1 = Path(__file__).parents[1] / "fixtures/format-1"
 
@@ -189,3 +192,76 @@ def test_what_is_written_today_still_has_every_field_of_format_1(launch, script)
 
     run = launch.run(*DIRECT, "--max-restarts", 1, script("raise SystemExit(3)"))
     assert schema(next(FORMAT_1.iterdir())) <= schema(run.folder)
+
+
+def test_several_callers_at_once_all_get_whole_stacks(cluster, launch, script):
+    run = launch(*DIRECT, script(FAMILY), on=cluster)
+    ready(run, 3)
+    socket_path = launch.runs_folder.parent / "control" / run.folder.name
+    with ThreadPoolExecutor(12) as pool:
+        answers = list(pool.map(lambda _: json.loads(control.call(socket_path, "stacks")), range(60)))
+    assert all([stack[-1][2] for _, stack in answer] == ["<module>"] * 3 for answer in answers)
+    run.send(signal.SIGTERM)
+    run.wait()
+
+
+# Rank 0 saves at once, and the others until they are told that they have.
+SLOW_SAVER = """
+    import os, signal, time
+    def save(*_):
+        print("saving")
+        while os.environ["RANK"] != "0" and not os.path.exists("saved"):
+            time.sleep(0.01)
+        os._exit(0)
+    signal.signal(signal.SIGTERM, save)
+    print("ready", os.getpid())
+    time.sleep(600)
+"""
+
+
+@pytest.mark.parametrize(
+    "words", [["train.py"], ["--no-python", "sh", "-c", "python train.py; true"]], ids=["plain", "wrapped"]
+)
+def test_stop_names_the_ranks_that_it_had_to_kill(cluster, launch, script, ask, words):
+    script(SLOW_SAVER)
+    run = launch(*DIRECT, "--grace", 600, *words, on=cluster)
+    ready(run, 3)
+    stop = ask("stop", "--grace", 1, "--json")
+    assert json.loads(stop.out)["killed"] == [1, 2] == run.wait().record["attempts"][0]["killed"]
+    assert "ranks 1-2 did not exit in time and were killed" in stop.err
+
+
+def test_stop_can_give_more_grace_than_the_run_has(launch, script, tmp_path, ask):
+    run = launch(*DIRECT, "--grace", 0, "--nproc-per-node", 2, script(SLOW_SAVER))
+    ready(run, 2)
+    assert "--grace: expected a number of seconds" in ask("stop", "--grace", "soon").err
+    stop = launch("stop", "--grace", 600)
+    run.wait_for("saving", 2)
+    with pytest.raises(subprocess.TimeoutExpired):
+        run.process.wait(1)
+    (tmp_path / "saved").touch()
+    assert stop.wait().returncode == 0 and "killed" not in stop.err and run.wait().record["killed"] == []
+
+
+@pytest.mark.parametrize(
+    ("mount", "options"),
+    [("size=4k", []), ("size=4k", ["--log-dir", "logs"]), ("nr_inodes=1", []), ("ro", ["--log-dir", "logs"])],
+)
+def test_a_run_detaches_only_if_stop_can_find_it(launch, script, tmp_path, mount, options):
+    require_root()
+    (tmp_path / "state").mkdir()
+    fill = f"mount -t tmpfs -o {mount} tmpfs state; cat /dev/zero 2>&- >state/full"
+    shell = ["unshare", "--mount", "sh", "-c", f'{fill}; "$@" && "$1" -m sshlaunch stop', "sh"]
+    run = launch.run(
+        *DIRECT,
+        "--detach",
+        *options,
+        script(FAMILY),
+        prefix=shell,
+        env={"XDG_STATE_HOME": tmp_path / "state"},
+    )
+    if mount == "size=4k" and options:
+        assert run.returncode == 0 and "has ended" in run.err
+    else:
+        assert (run.returncode, run.out) == (2, "") and "point XDG_STATE_HOME at another folder" in run.err
+        assert not list(tmp_path.glob("logs/*"))

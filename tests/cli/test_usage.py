@@ -167,13 +167,17 @@ def test_our_option_after_the_script_is_passed_on_with_a_warning(cli, script, li
     assert ("go before the script" in err) == warns
 
 
-@pytest.mark.parametrize("options", [[], ["--json"], ["--json", *DIRECT], ["--json", "--hparams-style=file"]])
+@pytest.mark.parametrize("options", [[], DIRECT, ["--hparams-style=file"]])
 def test_a_dry_run_shows_no_secret(cli, script, options):
     script('{"password": ["hunter2", "hunter3"]}', "h.json")
     status, out, _ = cli(
         "--dry-run", "--hparams=h.json", *options, "train.py", "--token", "hunter4", "--lr=1"
     )
     assert status == 0 and "hunter" not in out and "--lr=1" in out
+
+
+def test_a_dry_run_gives_programs_the_exact_arguments(cli):
+    assert json.loads(cli("--dry-run", "--json", "train.py", "--token", "a")[1])["args"] == ["--token", "a"]
 
 
 def test_a_dry_run_prints_the_plan_without_connecting(cli, script, scratch):

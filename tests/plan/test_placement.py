@@ -3,7 +3,7 @@ from hypothesis import strategies as st
 from support.plans import facts_of
 from support.values import seeded
 
-from sshlaunch.hosts import Host, ResourcePool
+from sshlaunch.hosts import Host
 from sshlaunch.inputs.selection import HostSelection, Layout
 from sshlaunch.plan.placement import hosts_of, place
 
@@ -11,7 +11,7 @@ from sshlaunch.plan.placement import hosts_of, place
 def pool(nodes, **slots):
     hosts = {name: Host(name, name, count) for name, count in slots.items()}
     ordered = tuple(hosts.values())
-    selection = HostSelection(ResourcePool(ordered[:nodes]), "ssh", ordered[nodes:])
+    selection = HostSelection(ordered[:nodes], "ssh", ordered[nodes:])
     return hosts, selection, place(selection, dict.fromkeys(ordered, facts_of(gpus=8)))
 
 
@@ -35,9 +35,7 @@ def test_the_first_placement_follows_the_pool_and_counts_what_each_host_may_use(
 
 def test_the_nodes_of_other_supervisors_have_no_host_and_our_size_unless_they_say():
     own = Host("a", "a")
-    selection = HostSelection(
-        ResourcePool([own]), "local", (), Layout((2, None, None), 1, "master", None, 1, {}, ())
-    )
+    selection = HostSelection((own,), "local", (), Layout((2, None, None), 1, "master", None, 1, {}, ()))
     assert shown(place(selection, {own: facts_of(4)})) == "-:2 a:4 -:4"
 
 

@@ -81,10 +81,13 @@ def test_after_one_of_our_own_processes_is_killed(job, network, victim):
         "torchrun": running(alpha, "torch.distributed.run"),
     }
     for process in targets[victim]:
-        process.kill()
+        # A real-time signal, which has no name, kills as SIGKILL does.
+        process.send_signal(37 if victim in ("agent", "torchrun") else signal.SIGKILL)
     assert (run.wait().returncode, run.record["reason"]) == (255, "lost")
-    assert "alpha was lost" in run.err
-    assert victim not in ("agent", "torchrun") or (f"{victim} " in run.err and "SIGKILL" in run.err)
+    assert "alpha was lost" in run.err and (
+        victim == "torchrun" or run.events("connection_lost", host="alpha")
+    )
+    assert victim not in ("agent", "torchrun") or (f"{victim} " in run.err and "signal 37" in run.err)
     wait_for(lambda: network.processes() == [], 40)
 
 
@@ -121,6 +124,7 @@ def test_a_silent_host_is_announced_long_before_it_is_lost_and_does_not_hold_up_
     run = job(*DIRECT)
     network["alpha"].drop_packets()
     run.wait_for("alpha: silent", timeout=15)
+    wait_for(lambda: run.events("host_silent", host="alpha"))
     run.send(signal.SIGINT)
     run.wait_for("stopping")
     wait_for(lambda: not running(network["zeta"], "train.py"))

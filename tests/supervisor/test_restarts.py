@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 import signal
 from datetime import datetime
 
@@ -92,6 +93,9 @@ def test_a_culprit_twice_running_gives_way_to_a_spare_with_enough_slots(make_clu
     assert seats(run) == [[("a", 2), ("b", 1)]] * 2 + [[("big", 2), ("b", 1)]]
     assert "warning: the spare down is not ready" in run.err and "standing by: small,big" in run.err
     assert "a was the culprit twice running; big takes its place as node 0" in run.err
+    assert run.events(
+        "host_replaced", node_rank=0, host="a", replacement="big", why="was the culprit twice running"
+    )
 
 
 def test_a_host_whose_connection_broke_is_dialled_again_and_confirms_its_clean_up(
@@ -210,3 +214,83 @@ def test_a_restart_survives_a_cleaner_of_temporary_files(launch, script):
     hparams = ["--hparams", script('{"lr": 1}', "h.json"), "--hparams-style", "file"]
     run = launch.run(*DIRECT, *hparams, "--max-restarts", 1, "--no-python", program)
     assert run.returncode == 0 and '"lr"' in run.out
+
+
+# Its first attempt fails once told to.
+ON_CUE = """
+    import os, sys, time
+    print("up", os.environ["TORCHELASTIC_RESTART_COUNT"], os.listdir() and "in a folder with files")
+    while os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
+        assert not os.path.exists(sys.argv[1])
+        time.sleep(0.01)
+"""
+
+
+def own_folders(script, tmp_path, names):
+    """A hostfile that gives each host a working folder of its own, with the script in it."""
+    for name in names:
+        script(ON_CUE, f"{name}/train.py")
+    return script("".join(f"{name} slots=1 workdir={tmp_path / name}\n" for name in names), "hostfile")
+
+
+@pytest.mark.parametrize("spares", [["s1", "s2"], []])
+def test_every_restart_checks_every_node(make_cluster, launch, script, tmp_path, spares):
+    names = ["a", "b", *spares]
+    options = ["-H", own_folders(script, tmp_path, names), "--num-nodes", 2, "--max-restarts", 1]
+    run = launch(*DIRECT, *options, "train.py", tmp_path / "fail", on=make_cluster(names))
+    run.wait_for("up 0", 2)
+    shutil.rmtree(tmp_path / "b")
+    (tmp_path / "fail").touch()
+    assert (run.wait().returncode, run.record["reason"]) == ((0, "succeeded") if spares else (255, "unfit"))
+    assert seats(run)[1:] == ([[("a", 1), ("s1", 1)]] if spares else [])
+    assert re.search(r"b +is unfit \(there is no folder", run.err)
+
+
+@pytest.mark.parametrize("how", [DIRECT, ("--preload", "json")])
+def test_a_restart_syncs_again_where_the_folder_is_gone(cluster, launch, script, tmp_path, how):
+    script(ON_CUE, "project/train.py")
+    options = ["--max-restarts", 1, "--sync", "--workdir", tmp_path / "copy"]
+    run = launch(*how, *options, "train.py", tmp_path / "fail", on=cluster, cwd=tmp_path / "project")
+    run.wait_for("up 0", 3)
+    shutil.rmtree(tmp_path / "copy")
+    (tmp_path / "fail").touch()
+    assert run.wait().returncode == 0 and run.out.count("up 1 in a folder with files") == 3
+
+
+def test_preloaded_ranks_restart_in_a_folder_that_was_made_anew(launch, script, tmp_path):
+    script(ON_CUE, "work/train.py")
+    run = launch(
+        "--preload=json", "--max-restarts=1", "--workdir", tmp_path / "work", "train.py", tmp_path / "fail"
+    )
+    run.wait_for("up 0")
+    shutil.rmtree(tmp_path / "work")
+    script(ON_CUE, "work/train.py")
+    (tmp_path / "fail").touch()
+    assert run.wait().returncode == 0 and "up 1 in a folder with files" in run.out
+    assert run.record["launcher"] == "direct"
+
+
+def test_only_the_host_that_fails_its_preparation_is_replaced(network, launch, script, leaks):
+    leaks.allow_files("sshlaunch-*")
+    a, b, *_ = (network.add_host(name) for name in ("a", "b", "s1", "s2", "s3"))
+    options = [
+        "--num-nodes",
+        2,
+        "--max-restarts",
+        1,
+        "--lost-timeout",
+        2,
+        "--grace",
+        0,
+        "--connect-timeout",
+        1,
+    ]
+    run = launch(*DIRECT, *options, script(FLAKY), "none", on=network)
+    run.wait_for("up 0", 2)
+    b.firewall()
+    a.stop()
+    assert run.wait().returncode == 0 and seats(run)[1] == [("s1", 1), ("s2", 1)]
+    assert [(event["host"], event["replacement"]) for event in run.events("host_replaced")] == [
+        ("a", "s1"),
+        ("b", "s2"),
+    ]

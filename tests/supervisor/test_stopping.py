@@ -296,3 +296,9 @@ def test_an_agent_that_is_told_to_end_stops_the_whole_job(cluster, launch, scrip
     keeper_and_agent(cluster["alpha"])[0].terminate()
     assert run.wait().returncode == 255 and "alpha  its agent was told to end" in run.err
     assert running(cluster) == []
+
+
+def test_a_clean_up_that_outlasts_the_hang_timeout_is_no_hang(launch):
+    stubborn = "trap '' TERM; sleep 600 & echo done"
+    run = launch.run(*DIRECT, "--hang-timeout", 1, "--no-python", "sh", "-c", stubborn)
+    assert (run.returncode, run.record["reason"]) == (0, "succeeded")
