@@ -151,6 +151,7 @@ class Job(RuleBasedStateMachine):
         assert self.state.phase >= before.phase
         assert not (orders and self.verdicts), "orders follow the verdict"
         self.carry_out(orders)
+        self.check_that_it_ends_even_if_no_host_ever_answers()
 
     def carry_out(self, orders):
         for order in orders:
@@ -209,6 +210,19 @@ class Job(RuleBasedStateMachine):
             self.agents[host].exit(min(self.agents[host].alive), *ENDINGS[ending])
         self.deliver()
 
+    @rule()
+    def the_job_finishes(self):
+        for agent in self.agents.values():
+            while agent.alive:
+                agent.exit(min(agent.alive), 0)
+        self.deliver()
+
+    @rule(host=hosts, kind=st.sampled_from(["alive", "in the kernel"]))
+    def a_process_becomes_unkillable_and_a_rank_fails(self, host, kind):
+        if self.agents[host].alive and self.agents[host].heard:
+            self.agents[host].survivor = kind
+            self.a_rank_exits("a", "raises")
+
     @rule(host=hosts)
     def news_is_delayed_or_catches_up(self, host):
         self.agents[host].slow ^= True
@@ -249,7 +263,7 @@ class Job(RuleBasedStateMachine):
 
     @rule(
         host=hosts,
-        what=st.sampled_from(["agent ends", "torchrun ends", "torchrun dies", "full disk", "survivor", "D"]),
+        what=st.sampled_from(["agent ends", "torchrun ends", "torchrun dies", "full disk"]),
     )
     def a_host_has_trouble(self, host, what):
         agent = self.agents[host]
@@ -267,8 +281,6 @@ class Job(RuleBasedStateMachine):
         elif what == "full disk" and agent.unstarted:
             agent.unstarted = []
             agent.news.append(protocol.CannotStart(agent.attempt, "full"))
-        elif what in ("survivor", "D") and agent.heard:
-            agent.survivor = "alive" if what == "survivor" else "in the kernel"
         self.deliver()
 
     @rule(
@@ -348,8 +360,8 @@ class Job(RuleBasedStateMachine):
     def there_is_one_verdict_and_only_at_the_end(self):
         assert len(self.verdicts) == (self.state.phase is Phase.DONE)
 
-    @invariant()
-    def once_anything_is_wrong_the_attempt_ends_even_if_no_host_ever_answers(self):
+    def check_that_it_ends_even_if_no_host_ever_answers(self):
+        """That must hold once anything is wrong, and once the ranks are done."""
         state = self.state
         failed = self.kind != "exec" and (state.problems or any(ended.returncode for ended in state.exits))
         if not (failed or self.signals - {SIGUSR1} or state.phase >= Phase.STOPPING):

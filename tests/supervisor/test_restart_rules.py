@@ -1,9 +1,13 @@
 """The decisions between two attempts."""
 
 import pytest
+from support.plans import plan_of
 
+from sshlaunch.agent import protocol
 from sshlaunch.runs.events import Outcome, Problem, RankExited
 from sshlaunch.supervisor import restarts
+from sshlaunch.supervisor.attempt.state import Heard
+from sshlaunch.supervisor.attempt.step import begin, step
 
 
 def failed_on(host):
@@ -45,3 +49,10 @@ def test_a_repeat_offender_is_at_fault_twice_running(attempts, host):
 )
 def test_the_host_at_fault(problem, newcomers, guesses, host):
     assert restarts.at_fault(problem, newcomers, guesses) == host
+
+
+@pytest.mark.parametrize(("in_kernel", "blocks"), [([], False), ([True], False), ([True, False], True)])
+def test_only_a_survivor_that_may_run_again_rules_out_a_restart(in_kernel, blocks):
+    survivors = tuple(protocol.Survivor(1, "python", stuck) for stuck in in_kernel)
+    ended, _ = step(begin(plan_of({"a": 1}), 30)[0], Heard("a", protocol.Done(0, survivors=survivors)))
+    assert restarts.has_live_survivors(ended) is blocks
