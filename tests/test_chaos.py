@@ -151,6 +151,9 @@ def test_round(network, launch, script, tmp_path, record_property, seed):
     [how] = chance.choices(["--launcher=direct", "--preload=json", "--launcher=torchrun"], [14, 4, 1])
     how = "--launcher=torchrun" if name == "torchrun killed" else how
     restarts, early = chance.choice([0, 2]), chance.random() < 0.3
+    if seed < len(FAULTS) and name not in BY_THE_USER:
+        # The first time round, a fault strikes a running job that has to recover, and once its peers notice first.
+        restarts, early, kind = 2, False, "torch" if name == "agent killed" else kind
     hosts = [network.add_host(label, slots=2) for label in ("a", "b", "spare")]
     victim = chance.choice(hosts[:2])
     times = ["--lost-timeout", 4, "--grace", 1, "--connect-timeout", 5]
@@ -166,6 +169,8 @@ def test_round(network, launch, script, tmp_path, record_property, seed):
 
     run = launch(*options, *times, script(JOB), kind, on=network)
     wait_for(lambda: run.events("state", state="connect" if early else "watch"), 90)
+    if kind == "torch" and not early:
+        run.wait_for("step 1 ", 4)
     pause(run, chance.uniform(0.05, 1.3))
     assert run.returncode is None
     FAULTS[name](run, victim, tmp_path)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import functools
 import math
 import os
@@ -12,7 +13,7 @@ import time
 from . import machine, processes, protocol, scratch, stuck
 from .callers import Callers, HookCall, ShimCall
 from .child import Child
-from .loop import Callback, Loop
+from .loop import Callback, Loop, start_thread
 from .pipes import OutputPipe
 from .preload import Zygote
 from .stacks import Hook
@@ -47,7 +48,7 @@ class Attempt:
         self._order = order
         self._scratch = private
         self._zygote = zygote
-        self._spare = zygote.pid if zygote else None
+        self._zygote_pid = zygote.pid if zygote else None
         self._on_done = on_done
         self._callers = Callers(loop, private, self._on_call)
         self._env = {**os.environ, **order.env}
@@ -72,10 +73,12 @@ class Attempt:
             self._callers.open()
             for path, text in order.files.items():
                 self._scratch.write(path, text)
+            start_thread(self.starter.run)
         except OSError as error:
-            self._uplink.send(protocol.CannotStart(self.number, scratch.explain(self._scratch.path, error)))
+            text = str(error) if error.errno == errno.EAGAIN else scratch.explain(self._scratch.path, error)
+            self._uplink.send(protocol.CannotStart(self.number, text))
             return
-        self._loop.later(self._uplink.lost_timeout, self._give_up_if_stuck)
+        self._give_up_if_stuck()
         if order.launcher is not None:
             self.starter.start(
                 functools.partial(self._make_launcher, order.launcher),
@@ -116,7 +119,7 @@ class Attempt:
     def kill(self) -> None:
         if self._kill_deadline is None and not self._done:
             self._kill_deadline = time.monotonic() + processes.KILL_WAIT
-            saving = {found.group for found in self._still_saving(processes.descendants(self._spare))}
+            saving = {found.group for found in self._still_saving(processes.descendants(self._zygote_pid))}
             self._killed = tuple(
                 rank for child, rank in self._ranks.items() if child.alive or child.pid in saving
             )
@@ -131,7 +134,7 @@ class Attempt:
     def _signal_groups(self, children: list[Child], number: int) -> None:
         """Workers are left out. torch raises in a rank whose DataLoader worker dies, so it could never save."""
         ranks = {child.pid for child in children}
-        members = [found for found in processes.descendants(self._spare) if found.group in ranks]
+        members = [found for found in processes.descendants(self._zygote_pid) if found.group in ranks]
         pids = ranks | {found.pid for found in members if not processes.is_worker(found)}
         self._signalled |= pids
         for child in children:
@@ -200,10 +203,13 @@ class Attempt:
             self._uplink.send(protocol.Exited(self.number, rank.rank, 127, err=text))
 
     def _give_up_if_stuck(self) -> None:
-        waits = stuck.longer_than(self._uplink.lost_timeout / 2)
+        """Under torchrun, a rank may be started minutes after the order."""
+        waits = stuck.longer_than(self._uplink.lost_timeout)
         if self.starter.pending and waits and not self.starter.cancelled:
             text = f"waited {self._uplink.lost_timeout:g} s (--lost-timeout) for {waits[0]}. Is a file system stuck?"
             self._uplink.send(protocol.CannotStart(self.number, text))
+        elif not self.starter.cancelled and len(self._ranks) < len(self._order.ranks):
+            self._loop.later(protocol.beat_interval(self._uplink.lost_timeout), self._give_up_if_stuck)
 
     def _on_exit(self, child: Child, returncode: int) -> None:
         child.ended(returncode)
@@ -217,12 +223,12 @@ class Attempt:
     def _poll(self) -> None:
         now = time.monotonic()
         if self._kill_deadline is not None:
-            left = processes.kill_descendants(self._spare)
+            left = processes.kill_descendants(self._zygote_pid)
             if not (left or self._living() or self.starter.pending) or now > self._kill_deadline:
                 self._finish(left)
                 return
         elif not self._living():
-            left = processes.descendants(self._spare)
+            left = processes.descendants(self._zygote_pid)
             if not (left or self.starter.pending):
                 self._finish([])
                 return

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import os
 import selectors
 import signal
@@ -13,10 +14,15 @@ from typing import Callable, Iterable
 Callback = Callable[[], None]
 
 
-def in_thread(function: Callable[..., object], *args: object) -> threading.Thread:
-    """Nothing has to wait for the thread, not even the end of the process."""
+def start_thread(function: Callable[..., object], *args: object) -> threading.Thread:
+    """Nothing has to wait for the thread, not even the end of the process. Raises OSError."""
     thread = threading.Thread(target=function, args=args, daemon=True)
-    thread.start()
+    try:
+        thread.start()
+    except RuntimeError:
+        raise OSError(
+            errno.EAGAIN, "no more threads can be started. Check `ulimit -u` and the free memory"
+        ) from None
     return thread
 
 

@@ -11,7 +11,7 @@ from contextlib import suppress
 from typing import Callable, NamedTuple, Sequence, TypeVar
 
 from . import machine
-from .loop import in_thread
+from .loop import start_thread
 
 _T = TypeVar("_T")
 _LOWEST_PORT = 20000
@@ -52,7 +52,7 @@ def listen(port: int | None, token: str) -> int:
     stop_listening()
     _listener = _bind_free_port() if port is None else _bind(port)
     _listener.listen(socket.SOMAXCONN)
-    in_thread(_greet, _listener, token)
+    start_thread(_greet, _listener, token)
     bound: int = _listener.getsockname()[1]
     return bound
 
@@ -95,7 +95,7 @@ def _each(function: Callable[[str], _T], items: Sequence[str], timeout: float) -
     """The results that are in by `timeout`. Name look-ups have no time limit of their own."""
     results: dict[str, _T] = {}
     deadline = time.monotonic() + timeout
-    for thread in [in_thread(lambda item: results.update({item: function(item)}), item) for item in items]:
+    for thread in [start_thread(lambda item: results.update({item: function(item)}), item) for item in items]:
         thread.join(max(0, deadline - time.monotonic()))
     return dict(results)
 
@@ -153,4 +153,4 @@ def _greet(listener: socket.socket, token: str) -> None:
 
     with suppress(OSError):
         while True:
-            in_thread(greet, listener.accept()[0])
+            start_thread(greet, listener.accept()[0])

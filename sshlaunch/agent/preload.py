@@ -86,7 +86,10 @@ class Zygote:
             if not data:
                 raise OSError(f"the process of --preload has died\n{self._output.tail[-1000:]}")
             line += data
-        return dict(json.loads(line))
+        answer: dict[str, Any] = json.loads(line)
+        if "bug" in answer:
+            raise RuntimeError(f"the zygote has failed:\n{answer['bug']}")
+        return answer
 
 
 def _line(fields: dict[str, Any]) -> bytes:

@@ -62,8 +62,8 @@ def signal_name(number: int) -> str:
     return signal.Signals(number).name if number in set(signal.Signals) else f"signal {number}"
 
 
-def descendants(spare: int | None = None) -> list[Process]:
-    """Leaves out the child `spare`, and what lies below that."""
+def descendants(but: int | None = None) -> list[Process]:
+    """Leaves out the child `but`, and what lies below that."""
     try:
         os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
     except (ChildProcessError, AttributeError):
@@ -71,7 +71,7 @@ def descendants(spare: int | None = None) -> list[Process]:
     children: dict[int, list[Process]] = {}
     for process in process_table():
         children.setdefault(process.parent, []).append(process)
-    found = [child for child in children.pop(os.getpid(), []) if child.pid != spare]
+    found = [child for child in children.pop(os.getpid(), []) if child.pid != but]
     for process in found:
         found.extend(children.pop(process.pid, ()))
     return found
@@ -98,9 +98,9 @@ def with_variable(start: str) -> list[int]:
     return [pid for pid in others if f"\0{start}" in "\0" + machine.read(f"/proc/{pid}/environ")]
 
 
-def kill_descendants(spare: int | None = None) -> list[Process]:
+def kill_descendants(but: int | None = None) -> list[Process]:
     """Send SIGKILL to everything below this process. Call it until it returns nothing."""
-    found = descendants(spare)
+    found = descendants(but)
     for process in found:
         send(process.pid, signal.SIGKILL)
     return found

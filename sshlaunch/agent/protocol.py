@@ -38,7 +38,7 @@ def beat_interval(lost_timeout: float) -> float:
     return min(3.0, lost_timeout / 10)
 
 
-def patience(lost_timeout: float) -> float:
+def warning_time(lost_timeout: float) -> float:
     """How long a host may be silent or stuck before the user is told."""
     return min(9.0, lost_timeout / 2)
 

@@ -25,7 +25,7 @@ from . import (
     sync,
 )
 from .attempt import Attempt
-from .loop import Loop, in_thread
+from .loop import Loop, start_thread
 from .pipes import OutputPipe
 from .preload import Zygote
 from .scratch import Scratch
@@ -106,7 +106,10 @@ class Agent:
         attempt = self._attempt
         if isinstance(message, protocol.Call):
             # On a thread: a dead file server or GPU driver must not hold up heartbeats and stop orders.
-            in_thread(self._answer, message)
+            try:
+                start_thread(self._answer, message)
+            except OSError as error:
+                self._uplink.send(protocol.Refusal(message.id, str(error)))
         elif isinstance(message, protocol.Start):
             network.stop_listening()
             self._attempt = Attempt(
@@ -137,8 +140,8 @@ class Agent:
                 if isinstance(value, bytes)
                 else protocol.Reply(call.id, value)
             )
-        except OSError as error:
-            answer = protocol.Refusal(call.id, str(error))
+        except (OSError, MemoryError) as error:
+            answer = protocol.Refusal(call.id, str(error) or "it is out of memory")
         self._loop.soon(lambda: self._uplink.send(answer))
 
     def _on_bug(self, error: threading.ExceptHookArgs) -> None:

@@ -7,7 +7,7 @@ import queue
 from typing import Callable
 
 from .child import Child
-from .loop import Loop, in_thread
+from .loop import Loop
 
 
 class Starter:
@@ -22,7 +22,6 @@ class Starter:
         self._early_exits: dict[int, int] = {}
         self.pending = 0
         self.cancelled = False
-        in_thread(self._run)
 
     def start(self, make: Callable[[], Child], then: Callable[[Child | OSError], None]) -> None:
         """Call `make` on the thread and `then` in the loop, unless starts are cancelled first."""
@@ -56,7 +55,8 @@ class Starter:
             if result.pid in self._early_exits:
                 self.reaped(result.pid, self._early_exits.pop(result.pid))
 
-    def _run(self) -> None:
+    def run(self) -> None:
+        """The body of the thread."""
         for action in iter(self._work.get, None):
             assert action is not None
             action()

@@ -95,7 +95,7 @@ class Uplink:
         else:
             interval = protocol.beat_interval(self.lost_timeout)
             self._silence += interval
-            self.send(protocol.Beat(stuck.longer_than(protocol.patience(self.lost_timeout))))
+            self.send(protocol.Beat(stuck.longer_than(protocol.warning_time(self.lost_timeout))))
             self._loop.later(interval, self._beat)
 
     def lose(self) -> None:

@@ -331,8 +331,13 @@ if __name__ == "__main__":
     # A script of our own lies in the agent's folder, and the user's modules do not.
     sys.path[0] = os.getcwd() if sys.path[0] == os.path.realpath(HERE) else sys.path[0]
     sys.argv[:] = arguments(sys.argv[1:])
-    _agent.sendall(json.dumps(warm_up(_wanted["modules"])).encode() + b"\n")
-    _order = serve(_agent)
+    try:
+        _agent.sendall(json.dumps(warm_up(_wanted["modules"])).encode() + b"\n")
+        _order = serve(_agent)
+    except Exception:
+        # warm_up has caught whatever the user's modules raise.
+        _agent.sendall(json.dumps({"bug": traceback.format_exc()}).encode() + b"\n")
+        os._exit(1)
     become_fresh(_order["env"], _first_env)
     try:
         exec(*prepare_main(_order["command"]))

@@ -15,7 +15,7 @@ from ..inputs.copy import path_in_copy
 from ..inputs.request import Request
 from ..inputs.spec import ClusterSpec
 from ..remote.client import AgentClient
-from ..remote.failures import judge
+from ..remote.failures import outcome_of
 from ..remote.group import AgentGroup
 from ..runs.events import Level, Notice, Outcome, Problem
 from ..textfile import printable
@@ -38,7 +38,7 @@ async def pull(agents: AgentGroup, path: str, destination: str) -> Outcome:
     done, more = await agents.each("pulling", agents.alive, lambda client: pulls[client.host].run())
     agents.tell((host.label, *line) for host in pulls for line in pulls[host].remarks())
     missing = [Problem(host.label, str(error)) for host, error in more if isinstance(error, _Missing)]
-    bad = judge(failure for failure in failures + more if not isinstance(failure[1], _Missing))
+    bad = outcome_of(failure for failure in failures + more if not isinstance(failure[1], _Missing))
     gaps = [Problem(host.label, text) for host in done for text in pulls[host].gaps()]
     if bad is None and not done:
         return Outcome("failed", 1, problems=tuple(missing), cause=f"no host has {path}")

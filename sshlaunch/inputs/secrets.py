@@ -43,8 +43,11 @@ _HARMLESS_NAME = re.compile(
     r"|(\w+_)?(NAME|PROJECT|ENTITY|GROUP|TAGS|MODE|MODEL|LEVEL|SEED|PORT|SIZE|RANK|DIR|HOME|CACHE|PATH)"
     r"|PYTHONPATH|NUM_NODES|GPUS_PER_NODE|SSHLAUNCH_RUN_ID"
 )
-# A small number, a word too short for a password, or a path.
-_PLAIN_VALUE = re.compile(r"-?\d{0,3}(\.\d{1,8})?(e-?\d{1,2})?|[A-Za-z]{1,7}|(~|\.\.?)?/[a-z0-9_./-]*")
+# A small number, a path, a word too short for a password, or one of the usual settings.
+_PLAIN_VALUE = re.compile(
+    r"-?\d{0,3}(\.\d{1,8})?(e-?\d{1,2})?|(~|\.\.?)?/[a-z0-9_./-]*|[A-Za-z]{1,3}"
+    r"|(?i:true|false|none|auto|online|offline|disabled|debug|info|warning|error|prod|cuda|[bf][fp]16)"
+)
 
 
 def is_secret_name(name: str) -> bool:

@@ -21,7 +21,7 @@ class HostsFailed(Exception):
         self.outcome = outcome
 
 
-def judge(failures: Iterable[Failure]) -> Outcome | None:
+def outcome_of(failures: Iterable[Failure]) -> Outcome | None:
     """One outcome for all of these, if there are any. An error in the user's input is raised."""
     failures = list(failures)
     for _, error in failures:
@@ -38,6 +38,6 @@ def judge(failures: Iterable[Failure]) -> Outcome | None:
 
 
 def fail_on(failures: Iterable[Failure]) -> None:
-    outcome = judge(failures)
+    outcome = outcome_of(failures)
     if outcome is not None:
         raise HostsFailed(outcome)

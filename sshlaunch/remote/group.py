@@ -235,7 +235,10 @@ class AgentGroup:
                 client.send(protocol.Beat())
                 # Counted in beats, so time that this process spent frozen is not held against the host.
                 client.silence += interval
-            before, self.silent = self.silent, {c for c in clients if c.silence > protocol.patience(timeout)}
+            before, self.silent = (
+                self.silent,
+                {c for c in clients if c.silence > protocol.warning_time(timeout)},
+            )
             changed = [client for client in clients if (client in before) != (client in self.silent)]
             silent = f"silent; it counts as lost after {timeout:g} s (--lost-timeout)"
             self.tell(

@@ -57,7 +57,9 @@ class Background:
 
     def on_loop_error(self, _: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
         """For a loop's callbacks and timers, whose exceptions asyncio would only log."""
-        self.report("the supervisor", context.get("exception") or context["message"])
+        # An OSError here comes from the control socket, when descriptors run out. asyncio tries again by itself.
+        if not isinstance(context.get("exception"), OSError | asyncio.CancelledError):
+            self.report("the supervisor", context.get("exception") or context["message"])
 
 
 def in_thread(function: Callable[_P, _T], *args: _P.args, **kwargs: _P.kwargs) -> asyncio.Future[_T]:

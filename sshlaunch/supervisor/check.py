@@ -14,12 +14,12 @@ from ..plan.placement import place
 from ..plan.plan import make_plan
 from ..remote import blobs
 from ..remote.client import AgentClient
-from ..remote.failures import HostsFailed, judge
+from ..remote.failures import HostsFailed, outcome_of
 from ..remote.group import CALL_LIMIT
 from ..runs.background import in_thread
 from ..runs.events import Outcome
-from . import rendezvous
 from .inspection import describe_hosts, inspect_hosts, ready_hosts
+from .rendezvous import arrange_rendezvous
 from .supervisor import Supervisor
 
 
@@ -43,19 +43,21 @@ async def run_check(
         CALL_LIMIT,
     )
     findings.hosts = {host.label: examined.get(host) for host in hosts}
-    verdict = judge(failures + unfit + unanswered)
+    verdict = outcome_of(failures + unfit + unanswered)
     try:
         if verdict is not None:
             return dataclasses.replace(verdict, cause="the cluster is not ready")
-        meeting = await rendezvous.arrange(agents, facts, spec.master_addr, spec.master_port)
+        rendezvous = await arrange_rendezvous(agents, facts, spec.master_addr, spec.master_port)
         for host in hosts:
-            examined[host].interface = meeting.routes.get(host.label)
+            examined[host].interface = rendezvous.routes.get(host.label)
     except HostsFailed as failure:
         return dataclasses.replace(failure.outcome, cause="the cluster is not ready")
     finally:
         await in_thread(show)
 
-    plan = make_plan(_as_script(request), place(request.selection, facts), facts, meeting, supervisor.run_id)
+    plan = make_plan(
+        _as_script(request), place(request.selection, facts), facts, rendezvous, supervisor.run_id
+    )
     outcome, _ = await supervisor.watch(plan, spec.hang_timeout)
     if outcome.reason == "succeeded":
         timing = await agents.all(

@@ -10,7 +10,7 @@ from ..inputs.request import Request
 from ..inputs.spec import ClusterSpec
 from ..plan.shell import command_plan
 from ..remote.client import AgentClient
-from ..remote.failures import judge
+from ..remote.failures import outcome_of
 from ..remote.group import CALL_LIMIT
 from ..runs.events import Outcome
 from ..transport.stream import Unfit
@@ -33,7 +33,7 @@ async def run_exec(request: Request[ClusterSpec], command: str, supervisor: Supe
     await agents.connect(request.pool.hosts)
     clients, failures = await ready_hosts(supervisor, request.pool.hosts)
     places, unfit = await agents.each("checking", clients, place, CALL_LIMIT)
-    bad = judge(failures + unfit)
+    bad = outcome_of(failures + unfit)
     if bad is not None and not places:
         return bad
     plan = command_plan(request, command, places)

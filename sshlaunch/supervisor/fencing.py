@@ -25,7 +25,14 @@ async def fence(agents: AgentGroup, ended: State, outcome: Outcome) -> None:
     for client in clients:
         if client.label in ended.terminated:
             client.fail(Lost("its agent was told to end"))
-    await asyncio.gather(*(_fence_host(agents, old) for old in clients if old.label in ended.unconfirmed))
+    tasks = [
+        asyncio.ensure_future(_fence_host(agents, old)) for old in clients if old.label in ended.unconfirmed
+    ]
+    try:
+        await asyncio.gather(*tasks)
+    finally:
+        for task in tasks:
+            task.cancel()
 
 
 async def _fence_host(agents: AgentGroup, old: AgentClient) -> None:

@@ -19,10 +19,11 @@ from ..remote.client import AgentClient
 from ..remote.failures import fail_on
 from ..remote.group import CALL_LIMIT, AgentGroup
 from ..runs.events import Notice, Outcome, Restarting, StateChanged
-from . import rendezvous, restarts
+from . import restarts
 from .fencing import fence
 from .preload import Preloader
 from .recovery import Restart, place_first
+from .rendezvous import arrange_rendezvous, join_rendezvous
 from .supervisor import Supervisor
 
 
@@ -47,6 +48,7 @@ async def run_job(request: JobRequest, hooks: JobHooks, supervisor: Supervisor) 
     # From here on, nobody may be there to answer.
     supervisor.prompter.mute()
     demoted: set[Host] = set()
+    barred: set[Host] = set()
     quick_failures = 0
     while True:
         _announce(request, supervisor, plan)
@@ -64,7 +66,7 @@ async def run_job(request: JobRequest, hooks: JobHooks, supervisor: Supervisor) 
         agents.emit(Notice("warning", f"restarting{later} ({plan.attempt + 1} of {spec.max_restarts})"))
         await asyncio.sleep(pause)
         await fence(agents, ended, outcome)
-        restart = Restart(request, supervisor, placement, demoted)
+        restart = Restart(request, supervisor, placement, demoted, barred)
         plan = await restart.prepare(ended, prepare)
         placement = restart.placement
 
@@ -80,16 +82,16 @@ async def _prepare(
     agents, hosts, layout = supervisor.agents, hosts_of(placement), request.selection.layout
     await hooks.deliver(agents, hosts)
     if layout is not None:
-        meeting = await rendezvous.join(agents, hosts[0], facts[hosts[0]], layout)
+        rendezvous = await join_rendezvous(agents, hosts[0], facts[hosts[0]], layout)
     else:
         # The user's address is that of the master that they chose, and not of a spare in its place.
         address = request.spec.master_addr if hosts[0] == request.pool.hosts[0] else None
-        meeting = await rendezvous.arrange(
+        rendezvous = await arrange_rendezvous(
             agents, {h: facts[h] for h in hosts}, address, request.spec.master_port
         )
     await preloader.await_imports(placement)
     fail_on(agents.failures(hosts))
-    return make_plan(request, placement, facts, meeting, supervisor.run_id, len(supervisor.attempts))
+    return make_plan(request, placement, facts, rendezvous, supervisor.run_id, len(supervisor.attempts))
 
 
 def _announce(request: JobRequest, supervisor: Supervisor, plan: Plan) -> None:

@@ -52,17 +52,24 @@ async def place_first(
 class Restart:
     """The search before one restart. It checks every node, and has `place` fill in for those that fail.
 
-    `demoted` holds the hosts that have lost a place in this run, and is kept up to date.
+    `demoted` holds the hosts that have lost a place in this run, and `barred` those that may never have one again.
+    Both are kept up to date.
     """
 
     def __init__(
-        self, request: JobRequest, supervisor: Supervisor, placement: Placement, demoted: set[Host]
+        self,
+        request: JobRequest,
+        supervisor: Supervisor,
+        placement: Placement,
+        demoted: set[Host],
+        barred: set[Host],
     ) -> None:
         self.placement = placement
         self._request = request
         self._supervisor = supervisor
         self._agents = supervisor.agents
         self._demoted = demoted
+        self._barred = barred
         self._first_hosts = hosts_of(placement)
         self._facts: dict[Host, Facts] = {}
         # Why each is of no use for this restart, as the rest of a sentence that begins with its name.
@@ -76,9 +83,11 @@ class Restart:
         for host in self._first_hosts:
             self._logins[host] += host.label in ended.unconfirmed
             if host.label in ended.done and ended.done[host.label].survivors:
-                self._ruled_out[host] = "has a process that cannot be killed"
+                # It will never run again, but it holds its GPU.
+                self._barred.add(host)
             elif host.label == offender:
                 self._demoted.add(host)
+        self._ruled_out = dict.fromkeys(self._barred, "has a process that cannot be killed")
         while True:
             await self._move_to(await self._find_placement())
             try:
@@ -188,9 +197,8 @@ class Restart:
     def _no_spare(self, found: Placement) -> HostsFailed:
         vacated = [old for old, new in zip(hosts_of(self.placement), found, strict=True) if new.host is None]
         problems = tuple(Problem(host.label, self._why_not(host)) for host in vacated)
-        unfit = all(problem.text.startswith("is unfit") for problem in problems)
         cause = "cannot restart: no spare with enough slots is ready"
-        return HostsFailed(Outcome("unfit" if unfit else "lost", 255, problems=problems, cause=cause))
+        return HostsFailed(Outcome("lost", 255, problems=problems, cause=cause))
 
 
 async def _check(

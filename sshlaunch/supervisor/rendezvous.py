@@ -25,7 +25,7 @@ _REACH_TIMEOUT = 3.0
 _NAME_TIMEOUT = 15 * 60
 
 
-async def arrange(
+async def arrange_rendezvous(
     agents: AgentGroup, facts: Mapping[Host, Facts], address: str | None, port: int | None
 ) -> Rendezvous:
     """`facts` holds the job's hosts, the master first. `address` and `port` are the user's, if any."""
@@ -37,28 +37,25 @@ async def arrange(
     )
     named = address or master.host.addr
     if len(clients) == 1 and not named:
-        meeting = Rendezvous("127.0.0.1", probe.ports[master])
+        rendezvous = Rendezvous("127.0.0.1", probe.ports[master])
     else:
         rounds = [("as given", [named.strip("[]")])] if named else addresses.candidates(facts[master.host])
-        lookups = asyncio.gather(
-            *(client.call(network.own_address) for client in clients), return_exceptions=True
+        # Beside the probes, as a name server can take seconds.
+        lookups = asyncio.ensure_future(
+            agents.each("checking", clients, lambda one: one.call(network.own_address))
         )
         address, routes = await probe.reach_master(clients, rounds)
         sources = _sources(routes)
         await probe.reach_neighbours(clients, facts, sources)
-        resolved = {
-            client.host: own
-            for client, own in zip(clients, await lookups, strict=True)
-            if isinstance(own, str)
-        }
+        resolved = {host: own for host, own in (await lookups)[0].items() if own}
         ways = {host.label: facts[host].info.interface_of(source) for host, source in sources.items()}
-        meeting = Rendezvous(
+        rendezvous = Rendezvous(
             address, probe.ports[master], _interfaces(agents, facts, sources, resolved), ways
         )
-    return meeting
+    return rendezvous
 
 
-async def join(agents: AgentGroup, host: Host, facts: Facts, layout: Layout) -> Rendezvous:
+async def join_rendezvous(agents: AgentGroup, host: Host, facts: Facts, layout: Layout) -> Rendezvous:
     """For one node of a job whose other nodes may not even have started: only what this host can tell alone."""
 
     async def look(client: AgentClient) -> dict[str, dict[str, str]]:

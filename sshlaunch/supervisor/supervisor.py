@@ -98,7 +98,7 @@ class Supervisor:
         self._task = asyncio.ensure_future(work(self))
         self._background.bug.add_done_callback(lambda _: self._post(self._on_bug))
         # A copy, as the run counts as alive for as long as the socket is open, and must until it is on record.
-        server = control and await asyncio.start_unix_server(self._answer, sock=control.dup())
+        server = control and await asyncio.start_unix_server(self._on_caller, sock=control.dup())
         try:
             return await self._outcome_of(self._task)
         finally:
@@ -106,10 +106,10 @@ class Supervisor:
             await self.agents.close(2 if self._driver is None else self._request.spec.grace + LAST_WORD)
             if server:
                 server.close()
-            others = asyncio.all_tasks() - {asyncio.current_task()}
-            for task in others:
-                task.cancel()
-            await asyncio.gather(*others, return_exceptions=True)
+            while others := asyncio.all_tasks() - {asyncio.current_task()}:
+                for task in others:
+                    task.cancel()
+                await asyncio.gather(*others, return_exceptions=True)
 
     async def _outcome_of(self, task: asyncio.Future[Outcome]) -> Outcome:
         try:
@@ -125,20 +125,25 @@ class Supervisor:
             self._background.report("the supervisor", error)
         return Outcome("internal", INTERNAL_ERROR)
 
+    def _on_caller(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        self._background.task("control", self._answer(reader, writer)).add_done_callback(
+            lambda _: writer.close()
+        )
+
     async def _answer(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         """An order is a line: `stacks`, or `stop` with a grace or without."""
-        with (
-            self._background.guard("the control socket"),
-            contextlib.closing(writer),
-            contextlib.suppress(OSError, ValueError, asyncio.CancelledError),
-        ):
-            order, _, grace = (await reader.readline()).decode().strip().partition(" ")
-            if order == "stop":
-                self._interrupt(Signalled(signal.SIGTERM, float(grace) if grace else None))
-                writer.write(b"stopping")
-            elif order == "stacks":
-                stacks = {} if self._driver is None else await self._driver.stacks()
-                writer.write(json.dumps(list(stacks.items())).encode())
+        try:
+            order, _, number = (await reader.readline()).decode().strip().partition(" ")
+            grace = float(number) if number else None
+        except (OSError, ValueError):
+            return
+        if order == "stop":
+            self._interrupt(Signalled(signal.SIGTERM, grace))
+            writer.write(b"stopping")
+        elif order == "stacks":
+            stacks = {} if self._driver is None else await self._driver.stacks()
+            writer.write(json.dumps(list(stacks.items())).encode())
+        with contextlib.suppress(OSError):
             await writer.drain()
 
     def _on_news(self, client: AgentClient, news: GroupNews) -> None:

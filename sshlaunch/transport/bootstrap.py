@@ -89,7 +89,7 @@ def start_agent(
     _write(stream, line + b"\n")
     _write(stream, bundle.packed(settings))
     try:
-        seen = _await_folder(stream, startup.folder, protocol.patience(timeout), timeout, warn)
+        seen = _await_folder(stream, startup.folder, protocol.warning_time(timeout), timeout, warn)
         return await_marker(stream, protocol.READY, timeout, seen=seen)
     except NoMarker as failure:
         said = _last_words(stream, failure)

@@ -26,7 +26,8 @@ import errno, traceback, zlib
 def crashed(kind, error, frames):
     # It is not our fault if the host lacks a module of the standard library, processes, memory or descriptors.
     lacking = issubclass(kind, ImportError) and not (error.name or "").startswith("sshlaunch")
-    lacking |= getattr(error, "errno", None) in (errno.EAGAIN, errno.ENOMEM, errno.EMFILE, errno.ENFILE)
+    lacking |= kind is MemoryError
+    lacking |= getattr(error, "errno", 0) in (errno.EAGAIN, errno.ENOMEM, errno.EMFILE, errno.ENFILE)
     text = "".join(traceback.format_exception(kind, error, frames))[-6000:]
     os.write(2, ("\\n%s\\n%s" % ("" if lacking else CRASHED, text)).encode("utf-8", "replace"))
 sys.excepthook = crashed

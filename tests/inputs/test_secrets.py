@@ -69,7 +69,7 @@ def test_other_arguments_are_stored_as_they_are():
 def test_a_value_is_shown_only_where_it_cannot_be_a_secret():
     env = {
         "NCCL_DEBUG": "info",
-        "MINE": "hunter2",
+        "PGPASS": "letmein",
         "FLAG": "1",
         "TORCH_TOKEN": "1",
         "TORCH_HUB": "https://a:b@c",

@@ -234,7 +234,9 @@ class Job(RuleBasedStateMachine):
         if agent.heard:
             agent.heard = False
             self.later(
-                (agent, "silent"), protocol.patience(LOST_TIMEOUT), lambda: self.tell(events.HostSilent(host))
+                (agent, "silent"),
+                protocol.warning_time(LOST_TIMEOUT),
+                lambda: self.tell(events.HostSilent(host)),
             )
             self.later((agent, "lost"), LOST_TIMEOUT, lambda: self.lose(agent))
             one_way or agent.go_deaf()

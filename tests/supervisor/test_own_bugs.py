@@ -8,6 +8,8 @@ import pytest
 from support import alive, wait_for
 from support.scripts import DIRECT, ready, running
 
+from sshlaunch.runs import control
+
 SAVER = """
     import os, signal, time
     signal.signal(signal.SIGTERM, lambda *_: (open("saved", "w"), os._exit(0)))
@@ -94,3 +96,29 @@ def test_a_bug_in_any_task_or_thread_of_the_supervisor(launch, script, tmp_path,
     assert_is_ours(run, where)
     wait_for(lambda: not alive(pid))
     assert (tmp_path / "saved").exists()
+
+
+def test_a_bug_in_the_zygote(launch, script, tampered):
+    source = """
+        def write(self, name, text, plain=Scratch.write):
+            return plain(self, name, text.replace("gc.disable()", "raise ZeroDivisionError('planted')"))
+        Scratch.write = write
+    """
+    assert_is_ours(
+        launch("--preload=json", *tampered("scratch", source), script(SAVER)), "the agent on localhost"
+    )
+
+
+def test_a_host_that_can_start_no_thread_is_unfit_and_no_bug(launch, script):
+    limits = ["--setup", "ulimit -s 4000000; ulimit -v 2000000", "--python", sys.executable]
+    run = launch.run(*DIRECT, *limits, script(SAVER))
+    assert (run.returncode, run.record["reason"]) == (255, "unfit") and "no more threads" in run.err
+
+
+def test_callers_on_the_control_socket_as_a_run_ends_are_no_bug(launch, script):
+    for _ in range(3):
+        run = launch(*DIRECT, script("print('hi')"))
+        path = launch.runs_folder.parent / "control" / run.folder.name
+        while run.returncode is None:
+            control.call(path)
+        assert run.returncode == 0

@@ -241,7 +241,7 @@ def test_every_restart_checks_every_node(make_cluster, launch, script, tmp_path,
     run.wait_for("up 0", 2)
     shutil.rmtree(tmp_path / "b")
     (tmp_path / "fail").touch()
-    assert (run.wait().returncode, run.record["reason"]) == ((0, "succeeded") if spares else (255, "unfit"))
+    assert (run.wait().returncode, run.record["reason"]) == ((0, "succeeded") if spares else (255, "lost"))
     assert seats(run)[1:] == ([[("a", 1), ("s1", 1)]] if spares else [])
     assert re.search(r"b +is unfit \(there is no folder", run.err)
 
@@ -294,3 +294,18 @@ def test_only_the_host_that_fails_its_preparation_is_replaced(network, launch, s
         ("a", "s1"),
         ("b", "s2"),
     ]
+
+
+def test_a_host_that_was_silent_in_the_last_attempt_is_not_held_to_be_so_in_the_next(launch, script):
+    path = script("""
+        import os, signal, time
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        if os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
+            os.kill(os.getppid(), signal.SIGSTOP)
+        print("up", os.environ["TORCHELASTIC_RESTART_COUNT"])
+        time.sleep(600)
+    """)
+    run = launch(*DIRECT, "--lost-timeout", 4, "--grace", 0, "--max-restarts", 1, path)
+    run.wait_for("up 1")
+    run.send(signal.SIGTERM)
+    assert (run.wait().record["killed"], len(run.events("connection_lost"))) == ([0], 1)

@@ -27,7 +27,7 @@ class Driver:
         self.clients = {node.host.label: agents.clients[node.host] for node in plan.nodes}
         self._agents = agents
         self._hang_timeout = hang_timeout
-        silent = frozenset(client.label for client in agents.silent)
+        silent = frozenset(label for label, client in self.clients.items() if client in agents.silent)
         self.state: State
         self.state, self._first_orders = begin(
             plan, agents.request.spec.grace, independent=independent, silent=silent

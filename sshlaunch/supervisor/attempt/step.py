@@ -121,7 +121,7 @@ def _orders_on_entering(state: State) -> list[Order]:
             return [*_to_all(state, protocol.FinishLauncher(number)), SetTimer(Timer.ANNOUNCE, SETTLE)]
         case Phase.STOPPING:
             assert trigger is not None
-            notice = Notice("info", f"{trigger.cause}: stopping; ranks have {_patience(state)}")
+            notice = Notice("info", f"{trigger.cause}: stopping; ranks have {_time_to_exit(state)}")
             announce = notice if trigger.reason == "stopped" else SetTimer(Timer.ANNOUNCE, 1)
             return [StateChanged("stop"), *_stop_orders(state), announce]
         case Phase.CLEANING:
@@ -225,7 +225,7 @@ def _on_timeout(state: State, timer: Timer) -> Step:
         and not was_terminated(state)
     ):
         return state, [
-            Notice("info", f"{state.trigger.cause}: stopping the rest; they have {_patience(state)}")
+            Notice("info", f"{state.trigger.cause}: stopping the rest; they have {_time_to_exit(state)}")
         ]
     return state, []
 
@@ -292,5 +292,5 @@ def _has_failed(state: State) -> bool:
     return not state.independent and any(ended.returncode for ended in state.exits)
 
 
-def _patience(state: State) -> str:
+def _time_to_exit(state: State) -> str:
     return f"{state.grace:g} s to exit (Ctrl-C kills at once)"
