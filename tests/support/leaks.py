@@ -54,10 +54,11 @@ class LeakCheck:
     def finish(self):
         """Return a line for each leak, after killing the processes and removing the files among them."""
         with self._owned:
-            poll(lambda: not self._processes() and not self._files(), self.patience)
-            leaks = [f"process {describe(process)}" for process in self._processes()]
-            leaks += [f"temporary file {path}" for path in self._files()]
-            poll(self._kill_processes, 10)
+            leaks = []
+            if not poll(lambda: not self._processes() and not self._files(), self.patience):
+                leaks += [f"process {describe(process)}" for process in self._processes()]
+                leaks += [f"temporary file {path}" for path in self._files()]
+                poll(self._kill_processes, 10)
             self._remove_files()
         self._reap()
         poll(lambda: not self._held(), self.patience)

@@ -1,33 +1,42 @@
 """Finding and ending the processes that descend from a test."""
 
+import collections
 import contextlib
 import os
-from pathlib import Path
 
 import psutil
 
-# psutil finds children by reading every process on the machine, which is too slow for every test.
-_KERNEL_LISTS_CHILDREN = os.path.exists(f"/proc/self/task/{os.getpid()}/children")
+
+def _children_by_parent():
+    # One pass with plain calls. psutil makes a slower one for each parent, and every test asks several times.
+    found = collections.defaultdict(list)
+    for pid in filter(str.isdigit, os.listdir("/proc")):
+        try:
+            descriptor = os.open(f"/proc/{pid}/stat", os.O_RDONLY)
+            try:
+                stat = os.read(descriptor, 512)
+            finally:
+                os.close(descriptor)
+        except OSError:
+            continue
+        found[int(stat.rpartition(b")")[2].split(None, 2)[1])].append(int(pid))
+    return found
 
 
 def children(pid):
     """The pids of a process's children, zombies included."""
-    found = []
-    with contextlib.suppress(OSError, psutil.NoSuchProcess):
-        if not _KERNEL_LISTS_CHILDREN:
-            return [child.pid for child in psutil.Process(pid).children()]
-        for thread in os.listdir(f"/proc/{pid}/task"):
-            with contextlib.suppress(OSError):
-                found += map(int, Path(f"/proc/{pid}/task/{thread}/children").read_text().split())
-    return found
+    return _children_by_parent()[pid]
 
 
 def _walk(pid):
-    return {found for child in children(pid) for found in (child, *_walk(child))}
+    tree, found = _children_by_parent(), [pid]
+    for parent in found:
+        found += tree.pop(parent, ())
+    return set(found[1:])
 
 
 def descendants(pid):
-    # A process whose parent dies during a walk moves to a part of the tree that was already read.
+    # A process whose parent dies during a pass may be listed under a parent that the pass never finds.
     return _walk(pid) | _walk(pid)
 
 
