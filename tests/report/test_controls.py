@@ -8,6 +8,7 @@ import pytest
 from sshlaunch.report.lines import Lines
 from sshlaunch.report.outlet import Outlet
 from sshlaunch.report.screen import Screen, without_controls
+from sshlaunch.runs.background import Background
 
 # Each of these has a byte from 0x80 to 0x9f in its UTF-8 form.
 TEXT = "Û ě █ 模型 😛".encode()
@@ -36,7 +37,7 @@ def test_a_terminal_gets_the_same_text_wherever_the_reads_end(monkeypatch):
     tty.setraw(writer)
     with open(reader, "rb") as terminal, open(writer, "w") as stream:
         monkeypatch.setattr("sys.__stdout__", stream)
-        screen, lines = Screen(Outlet(stream)), Lines()
+        screen, lines = Screen(Outlet(stream, Background())), Lines()
         for byte in b"\x9b" + TEXT + b"\xc2\x9b\x90\n":
             screen.write(b"> ", lines.feed(bytes([byte])))
         shown = terminal.readline()
