@@ -9,20 +9,29 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from support import alive, require_root, wait_for
 from support.scripts import DIRECT, FAMILY, ready, running
 
+from sshlaunch.cli import main
 from sshlaunch.runs import control
 
 FORMAT_1 = Path(__file__).parents[1] / "fixtures/format-1"
 
 
 @pytest.fixture
-def ask(launch):
-    """A command, run from another folder than the job's."""
-    return lambda *words: launch.run(*words, cwd="/")
+def ask(capfd, monkeypatch):
+    """A command, run in this process and from another folder than the job's."""
+    monkeypatch.chdir("/")
+
+    def call(*words):
+        returncode = main([str(word) for word in words])
+        out, err = capfd.readouterr()
+        return SimpleNamespace(returncode=returncode, out=out, err=err)
+
+    return call
 
 
 def listed(ask):
@@ -45,10 +54,10 @@ def test_a_detached_run_survives_logout_and_can_be_followed_to_its_end(
         3,
         ["zeta", "alpha"],
     ]
-    assert re.search(rf"{run_id} +running +0:00:\d\d +3 +zeta,alpha +/", ask("ps").out)
+    assert re.search(rf"{run_id} +running +0:00:\d\d +3 +zeta,alpha +/", launch.run("ps", cwd="/").out)
     follower = launch("logs", "-f", cwd="/")
     ready(follower, 3)
-    assert "ranks 0-2 in <module> at train.py:" in ask("stacks").out
+    assert "ranks 0-2 in <module> at train.py:" in launch.run("stacks", cwd="/").out
     stacks = json.loads(ask("stacks", run_id[:-2], "--json").out)
     assert [(rank["rank"], rank["host"], rank["stack"][-1]["function"]) for rank in stacks][2] == (
         2,
@@ -83,7 +92,7 @@ def test_stop_ends_one_run_foreground_or_detached_and_a_bare_one_needs_exactly_o
     pid = ready(foreground, 1)[0]
     both = ask("stop")
     assert both.returncode == 2 and detached in both.err and foreground.folder.name in both.err
-    stopped = json.loads(ask("stop", detached, "--json").out)
+    stopped = json.loads(launch.run("stop", detached, "--json", cwd="/").out)
     assert (stopped["reason"], stopped["returncode"], running(cluster), alive(pid)) == (
         "stopped",
         143,
