@@ -1,5 +1,8 @@
 PYTHON ?= python3
-PYTEST_ARGS ?= -n 4 --dist worksteal
+# More workers than cores, as many tests mostly wait. They take tests in the order that tests/conftest.py sets.
+PYTEST_ARGS ?= -n 6 --maxschedchunk 1
+# Or every worker would compile every test anew.
+unexport PYTHONDONTWRITEBYTECODE
 
 BIN := .venv/bin
 INSTALLED := .venv/.installed

@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import textwrap
+import zlib
 
 import pytest
 from support import require, require_program, require_root
@@ -20,6 +21,8 @@ from sshlaunch.testing._keeper import become_subreaper
 
 _FAILED = pytest.StashKey[bool]()
 _LAUNCHER = pytest.StashKey[Launcher]()
+# Parts of the ids of the tests that take a quarter of a minute or more.
+_LONG = ("the_grace_outlasts", "test_installs", "test_training", "cable", "silent", "recovery", "test_chaos")
 # Runs SOURCE in the agent's module MODULE, as the last part of it.
 _SITECUSTOMIZE = """
 import builtins, sys
@@ -37,6 +40,17 @@ def pytest_configure():
     for number in (signal.SIGINT, signal.SIGQUIT, signal.SIGHUP):
         if signal.getsignal(number) == signal.SIG_IGN:
             signal.signal(number, lambda *_: None)
+
+
+def pytest_collection_modifyitems(config, items):
+    """Keep every core busy to the end: long tests first, those that wait among those that compute, tiny ones last."""
+
+    def place(item):
+        long = any(part in item.nodeid for part in _LONG)
+        return "launch" not in item.fixturenames, not long, zlib.crc32(item.nodeid.encode())
+
+    if hasattr(config, "workerinput"):
+        items.sort(key=place)
 
 
 @pytest.hookimpl(wrapper=True)
