@@ -5,6 +5,7 @@ import os
 import re
 
 from support import fakes
+from support.scripts import QUICK_TORCH
 
 from sshlaunch.agent import gpus
 from sshlaunch.agent.protocol import Rank
@@ -18,7 +19,7 @@ from sshlaunch.runs.events import Outcome
 def test_a_sound_cluster_gets_a_table_and_a_bandwidth(network, launch):
     for name, interface in [("node1", "eth0"), ("node2", "ens5")]:
         network.add_host(name, interface=interface)
-    run = launch.run("check", on=network)
+    run = launch.run("check", on=network, env=QUICK_TORCH)
     header, first, second, _, verdict = run.out.splitlines()
     titles = "HOST|PYTHON|TORCH|CUDA|NCCL|GPUS|IN USE BY|INTERFACE|/DEV/SHM|MEMLOCK|DISK FREE|CLOCK"
     assert run.returncode == 0 and re.split(r"  +", header) == titles.split("|")

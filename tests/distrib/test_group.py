@@ -6,6 +6,7 @@ import subprocess
 import sys
 
 import pytest
+from support.scripts import QUICK_TORCH
 
 from sshlaunch import distrib
 from sshlaunch.errors import SshlaunchError
@@ -28,7 +29,7 @@ def start_rank(network, launch):
     ]
 
     def start(rank, *args, env=None, **options):
-        env = {"RANK": rank, "WORLD_SIZE": 2, "NUM_NODES": 2, **(env or {})}
+        env = {"RANK": rank, "WORLD_SIZE": 2, "NUM_NODES": 2, **QUICK_TORCH, **(env or {})}
         return launch(*args, program=[sys.executable], prefix=hosts[rank].prefix, env=env, **options)
 
     return start
@@ -82,7 +83,12 @@ def test_the_other_two_functions_make_a_group_of_one(network, launch, script):
         print(distrib.rank(), distrib.world_size())
         dist.destroy_process_group()
     """)
-    run = launch.run(train, program=[sys.executable], prefix=network.prefix, env={"CUDA_VISIBLE_DEVICES": ""})
+    run = launch.run(
+        train,
+        program=[sys.executable],
+        prefix=network.prefix,
+        env={"CUDA_VISIBLE_DEVICES": "", **QUICK_TORCH},
+    )
     assert run.out.splitlines() == ["gloo 1 10:00:00", "0 1 cpu 0:15:00 1", "0 1"]
     assert "mine:Rank 0 of 1" in run.err
 

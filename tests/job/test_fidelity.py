@@ -6,7 +6,7 @@ import socket
 import sys
 
 import pytest
-from support.scripts import DIRECT, LAUNCHERS, REPORT, ready, reports, running
+from support.scripts import DIRECT, LAUNCHERS, QUICK_TORCH, REPORT, ready, reports, running
 
 AWKWARD = [
     'it\'s 6" wide', "", "$HOME", "$$", "${local_rank}", "*", "a;b", "16(x3)", '{"a": [1, "b c"]}', "one\ntwo",
@@ -34,7 +34,7 @@ def test_arguments_and_variables_arrive_byte_for_byte(cluster, launch, script, l
     env = [word for index, value in enumerate(AWKWARD) for word in ("--env", f"V{index}={value}")]
     path = script(BYTES, "my train $1.py")
     options = ["--launcher", launcher, "--env", f"COUNT={len(AWKWARD)}", *env]
-    run = launch.run(*options, path, *AWKWARD, *OPTIONS, on=cluster, hostfile=True)
+    run = launch.run(*options, path, *AWKWARD, *OPTIONS, on=cluster, hostfile=True, env=QUICK_TORCH)
     assert run.returncode == 0
     expected = [[os.fsencode(word).hex() for word in words] for words in (AWKWARD + OPTIONS, AWKWARD)]
     assert [json.loads(line.split(" ", 1)[1]) for line in run.out.splitlines()] == [expected] * 3
@@ -121,7 +121,7 @@ def test_ranks_start_with_default_signals_no_input_and_only_their_own_descriptor
 def test_each_host_runs_torchrun_with_its_node_rank_and_no_secret_is_in_ps(cluster, launch, script):
     path = script("import os, time\nprint('ready', os.getpid())\ntime.sleep(600)")
     options = ["--env", "HF_TOKEN", "--setup", "export OTHER=hunter3", "--python", sys.executable]
-    run = launch(*options, path, on=cluster, env={"HF_TOKEN": "hunter2"})
+    run = launch(*options, path, on=cluster, env={"HF_TOKEN": "hunter2", **QUICK_TORCH})
     ready(run, 3)
     for name, node_rank, slots in [("zeta", 0, 2), ("alpha", 1, 1)]:
         commands = [" ".join(process.cmdline()) for process in running(cluster[name])]

@@ -6,6 +6,7 @@ import threading
 
 import pytest
 from support import fakes
+from support.scripts import QUICK_TORCH
 
 from sshlaunch import JobFailed, SshlaunchError, launch_fn
 
@@ -65,7 +66,7 @@ def test_tensors_and_100_mb_come_back_under_torchrun(program):
         (a, small), (b, large) = launch_fn(work, [torch.ones(2)], **HOSTS | dict(launcher="torchrun", nproc_per_node=1))
         print(a.tolist(), b.tolist(), small, large == bytes(range(250)) * 400_000)
     """
-    assert program(code) == "[3.0, 3.0] [3.0, 3.0] b'' True"
+    assert program(code, env=QUICK_TORCH) == "[3.0, 3.0] [3.0, 3.0] b'' True"
 
 
 def test_a_ranks_exception_is_the_cause_with_its_traceback(program):

@@ -3,7 +3,7 @@
 import socket
 
 import pytest
-from support.scripts import DIRECT, REPORT, reports
+from support.scripts import DIRECT, QUICK_TORCH, REPORT, reports
 
 ALL_REDUCE = """
     import torch, torch.distributed as dist
@@ -29,7 +29,7 @@ def test_gloo_works_on_hosts_with_every_common_fault_at_once(network, launch, sc
     docker = {"docker0": "172.17.0.1/16"}
     network.add_host("head", hostname="gpu-a", interface="ens5", decoys=docker, etc_hosts="127.0.1.1 gpu-a")
     network.add_host("worker", hostname="gpu-b", interface="enp3s0", decoys=docker, etc_hosts="")
-    run = launch.run(*DIRECT, "-v", script(ALL_REDUCE), on=network)
+    run = launch.run(*DIRECT, "-v", script(ALL_REDUCE), on=network, env=QUICK_TORCH)
     assert run.returncode == 0 and run.out.count("sum 2") == 2
     assert "MASTER_ADDR=10.77.0.2" in run.err
     assert "head: GLOO_SOCKET_IFNAME=ens5, as its name resolves to 127.0.1.1" in run.err
@@ -39,7 +39,7 @@ def test_gloo_works_on_hosts_with_every_common_fault_at_once(network, launch, sc
 def test_gloo_works_on_ipv6_under_torchrun(network, launch, script):
     for name in ("zeta", "alpha"):
         network.add_host(name, ipv6_only=True, etc_hosts="")
-    run = launch.run("-v", script(ALL_REDUCE), on=network)
+    run = launch.run("-v", script(ALL_REDUCE), on=network, env=QUICK_TORCH)
     assert run.returncode == 0 and run.out.count("sum 2") == 2 and "MASTER_ADDR=fd77::2" in run.err
 
 
@@ -113,7 +113,8 @@ def test_the_port_is_free_for_a_script_to_bind_plainly(cluster, launch, script):
 def test_torchrun_waits_for_a_late_master_without_torchs_back_off(make_cluster, launch, script, tmp_path):
     # The master's torchrun starts only once the other has asked for the port three times, from Python.
     site = """
-        import os, sys, time
+        import gc, os, sys, time
+        gc.disable()
         def note(event, args):
             if event == "socket.connect" and args[1][1] == int(os.environ["MASTER_PORT"]):
                 with open("asked", "a") as file:

@@ -1,6 +1,6 @@
 """--hang-timeout, and the stacks that it shows."""
 
-from support.scripts import DIRECT, running
+from support.scripts import DIRECT, QUICK_TORCH, running
 
 from sshlaunch.diagnosis import stacks
 
@@ -22,7 +22,7 @@ def test_ranks_stuck_in_a_collective_are_grouped_against_the_odd_one(cluster, la
             data.load()
         dist.all_reduce(torch.ones(1))
     """)
-    run = launch.run(*DIRECT, "--hang-timeout", 5, path, on=cluster)
+    run = launch.run(*DIRECT, "--hang-timeout", 5, path, on=cluster, env=QUICK_TORCH)
     assert (run.returncode, run.record["reason"]) == (124, "hung")
     assert "ranks 0,2 in all_reduce at train.py:13; rank 1 in load at data.py:3" in run.err
     assert running(cluster) == []

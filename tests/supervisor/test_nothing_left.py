@@ -4,7 +4,16 @@ import signal
 
 import pytest
 from support import wait_for
-from support.scripts import DIRECT, FAMILY, LAUNCHERS, keeper_and_agent, ready, reset_connection, running
+from support.scripts import (
+    DIRECT,
+    FAMILY,
+    LAUNCHERS,
+    QUICK_TORCH,
+    keeper_and_agent,
+    ready,
+    reset_connection,
+    running,
+)
 
 SHORT = ("--lost-timeout", 10, "--grace", 5)
 
@@ -16,7 +25,8 @@ def job(network, launch, script):
     network.add_host("alpha", slots=2)
 
     def start(*options):
-        run = launch(*options, script(FAMILY), on=network)
+        env = QUICK_TORCH if "torchrun" in options else None
+        run = launch(*options, script(FAMILY), on=network, env=env)
         ready(run, 4)
         assert sum(process.name() == "sleep" for process in running(network)) == 8
         return run

@@ -7,7 +7,7 @@ import signal
 from datetime import datetime
 
 import pytest
-from support.scripts import DIRECT, keeper_and_agent, lines_of, reset_connection, running
+from support.scripts import DIRECT, QUICK_TORCH, keeper_and_agent, lines_of, reset_connection, running
 
 # Its arguments name the rank that fails in each attempt. Rank 0 holds a lock that no other attempt may share.
 FLAKY = """
@@ -47,7 +47,7 @@ def seats(run):
 @pytest.mark.parametrize("launcher", ["torchrun", "direct"])
 def test_all_ranks_restart_on_a_fresh_port_over_the_open_connections(make_cluster, launch, script, launcher):
     hosts = make_cluster()
-    run = launch.run("--launcher", launcher, "--max-restarts", 5, script(FLAKY), 2, on=hosts)
+    run = launch.run("--launcher", launcher, "--max-restarts", 5, script(FLAKY), 2, on=hosts, env=QUICK_TORCH)
     assert (run.returncode, run.record["reason"]) == (0, "succeeded")
     first, second = (line.split() for line in lines_of(run, 2))
     assert (first[:5], second[:5]) == (["up", "0", "5", "1", "3"], ["up", "1", "5", "1", "3"]) and first[

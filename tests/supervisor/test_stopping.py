@@ -9,7 +9,7 @@ import sys
 
 import pytest
 from support import alive, require_program, require_root, wait_for
-from support.scripts import DIRECT, FAMILY, keeper_and_agent, lines_of, ready, running
+from support.scripts import DIRECT, FAMILY, QUICK_TORCH, keeper_and_agent, lines_of, ready, running
 
 # Says which signals it gets, and stays until a file named finish appears.
 LISTENER = """
@@ -30,7 +30,7 @@ def test_a_signal_reaches_each_rank_once_and_ranks_may_save(
     cluster, launch, script, tmp_path, name, launcher
 ):
     number = getattr(signal, f"SIG{name}")
-    run = launch("--launcher", launcher, script(LISTENER), on=cluster)
+    run = launch("--launcher", launcher, script(LISTENER), on=cluster, env=QUICK_TORCH)
     ready(run, 3)
     run.send(number)
     run.wait_for(f"got {name}", 3)
@@ -110,7 +110,7 @@ def test_the_grace_outlasts_torchruns_own_30_seconds(cluster, launch, script):
             time.sleep(0.01)
         raise SystemExit(7)
     """)
-    run = launch.run("-w", "zeta:2", "--grace", 120, path, on=cluster)
+    run = launch.run("-w", "zeta:2", "--grace", 120, path, on=cluster, env=QUICK_TORCH)
     assert (run.returncode, run.out) == (7, "[zeta:1] saved\n")
 
 
@@ -158,27 +158,38 @@ def test_the_program_inside_a_wrapper_gets_the_grace(launch, script, wrapper):
     assert lines_of(run.wait(), 0)[1:] == ["saved"]
 
 
-def test_a_rank_with_dataloader_workers_can_finish_its_step_and_save(launch, script):
+def test_a_rank_with_dataloader_workers_can_finish_its_step_and_save(cluster, launch, script):
     path = script("""
         import os, signal, time, torch
+
+        class Squares(torch.utils.data.Dataset):
+            def __len__(self):
+                return 10**6
+
+            def __getitem__(self, index):
+                return index * index
+
         if __name__ == "__main__":
             stop = []
             signal.signal(signal.SIGTERM, lambda *_: stop.append(True))
             loaders = [
-                torch.utils.data.DataLoader(range(10**6), num_workers=1, multiprocessing_context=method)
+                torch.utils.data.DataLoader(Squares(), num_workers=1, multiprocessing_context=method)
                 for method in ("fork", "spawn")
             ]
-            for step, _ in enumerate(zip(*loaders)):
-                step or print("ready", os.getpid())
+            for step, items in enumerate(zip(*loaders)):
+                step < 4 and print(*map(int, items))
+                step == 3 and print("ready", os.getpid())
                 time.sleep(0.01)
                 stop += stop[:1]
                 if len(stop) > 30:
                     raise SystemExit(print("saved"))
     """)
-    run = launch(*DIRECT, path)
-    ready(run, 1)
+    run = launch(*DIRECT, "-w", "alpha:1", path, on=cluster, env=QUICK_TORCH)
+    [pid] = ready(run, 1).values()
     run.send(signal.SIGTERM)
-    assert lines_of(run.wait(), 0)[1:] == ["saved"]
+    lines = ["0 0", "1 1", "4 4", "9 9", f"ready {pid}", "saved"]
+    assert run.wait().out == "".join(f"[alpha:0] {line}\n" for line in lines)
+    assert run.events("rank_exited", returncode=0)
 
 
 def test_what_a_set_up_leaves_as_a_daemon_ends_with_the_job(cluster, launch, script):
@@ -284,7 +295,7 @@ def test_a_host_that_finishes_early_is_no_failure_and_keeps_its_store(cluster, l
                 time.sleep(0.01)
             socket.create_connection((os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])))
     """)
-    run = launch("-w", "zeta:1,alpha:1", path, on=cluster)
+    run = launch("-w", "zeta:1,alpha:1", path, on=cluster, env=QUICK_TORCH)
     wait_for(lambda: "rank_exited" in (run.folder / "events.jsonl").read_text(), 90)
     (tmp_path / "finish").touch()
     assert run.wait().returncode == 0

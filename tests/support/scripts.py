@@ -3,11 +3,15 @@
 import contextlib
 import json
 import re
+from pathlib import Path
 
 import psutil
 
 LAUNCHERS = ["torchrun", "direct"]
 DIRECT = ("--launcher", "direct")
+# The `env` of a launch that imports torch or runs torchrun. Not where the variables or Python's exit are the point,
+# nor for ranks that exit with a live group, as those of DDP do: that exit is a race, which stays as users have it.
+QUICK_TORCH = {"PYTHONPATH": Path(__file__).with_name("quick_torch")}
 READY = re.compile(r"\[(\S+):(\d+)\] ready (\d+)")
 
 # Each rank has a child and a child in a session of its own. A file named fail-RANK makes that rank raise.
