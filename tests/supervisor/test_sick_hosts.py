@@ -13,7 +13,9 @@ from support import require, wait_for
 from support.scripts import DIRECT, keeper_and_agent, ready, running
 
 
-def test_a_cut_cable_is_blamed_on_its_host_although_gloo_times_out_first(network, launch, script):
+def test_a_cut_cable_is_blamed_on_its_host_although_gloo_times_out_first(network, launch, script, leaks):
+    # The host is switched off at the end, before its agent has given up on us.
+    leaks.allow_files("sshlaunch-*")
     *_, cut = (network.add_host(f"node{number}") for number in (1, 2, 3))
     path = script("""
         import datetime, os, time, torch, torch.distributed as dist
