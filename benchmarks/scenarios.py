@@ -179,6 +179,31 @@ _ALL = [
         warm_up=False,
     ),
     Scenario(
+        "watch",
+        "A DDP step, 2 hosts x 1, `direct`",
+        [(2, Rig)],
+        _race(
+            trials.ddp,
+            1,
+            {"sshlaunch": DIRECT, "not watched": lambda *job: ["env", "SSHLAUNCH_WATCH=0", *DIRECT(*job)]},
+        ),
+        [
+            Row(against="not watched"),
+            Row("CPU of the hook and the agent, as a share of it", figure="cpu", limit=1),
+        ],
+        repeat=3,
+        warm_up=False,
+    ),
+    Scenario(
+        "tail",
+        "`logs --tail 1000 --timestamps` on 1 GB of logs",
+        [(4, Rig)],
+        lambda rig: {"sshlaunch": partial(trials.tail, rig)},
+        [Row(limit=1)],
+        repeat=3,
+        warm_up=False,
+    ),
+    Scenario(
         "help",
         "`sshlaunch --help`",
         [(0, Rig)],

@@ -5,6 +5,7 @@ import re
 import resource
 import signal
 import statistics
+import subprocess
 import sys
 import time
 from collections.abc import Callable, Sequence
@@ -13,7 +14,7 @@ from pathlib import Path
 import psutil
 
 from benchmarks.delay import DistantRig
-from benchmarks.launchers import SSHLAUNCH, Launcher
+from benchmarks.launchers import SSHLAUNCH, Launcher, sshlaunch
 from benchmarks.rig import Rig
 from benchmarks.running import BadRun, Run
 
@@ -100,6 +101,32 @@ def quiet(rig: Rig, launcher: Launcher, slots: int) -> Sample:
         hosts = [_host_memory(run, rig[rank["host"]].process(int(rank["pid"]))) for rank in ranks[::slots]]
         _interrupt(run, rig, slots)
     return {"cpu": cpu} | {name: statistics.median(host[name] for host in hosts) for name in hosts[0]}
+
+
+def ddp(rig: Rig, launcher: Launcher, slots: int) -> Sample:
+    with rig.run(launcher(rig, slots, [_workload("ddp")])) as run:
+        run.finish()
+        reports = _from_every_rank(run, "trained", rig, slots)
+    return {"time": float(reports[0]["step"]), "cpu": max(float(report["cpu"]) for report in reports)}
+
+
+def tail(rig: Rig) -> Sample:
+    """Four ranks write 1 GB in all, and the last lines are then asked for."""
+    lines = 10**9 // _LINE_BYTES // len(rig.names)
+    with rig.run(
+        sshlaunch("--launcher=direct", "--show-ranks=999")(rig, 1, [_workload("flood"), str(lines)])
+    ) as job:
+        job.finish()
+        job.expect(
+            sum(log.stat().st_size for log in rig.scratch.rglob("rank-*.out")) == 10**9, "not 1 GB of logs"
+        )
+        began = time.monotonic()
+        shown = subprocess.run(
+            [SSHLAUNCH, "logs", "--tail=1000", "--timestamps"], env=rig.env, capture_output=True
+        )
+        seconds = time.monotonic() - began
+        job.expect(shown.stdout.count(b"...\n") == 1000, f"not 1000 lines: {shown.stderr!r}")
+    return {"time": seconds}
 
 
 def stop(rig: Rig, launcher: Launcher, slots: int) -> Sample:

@@ -89,6 +89,10 @@ def printable(text: str) -> str:
     return "".join(char if char.isprintable() else _escape(char) for char in text)
 
 
+def printable_lines(text: str) -> str:
+    return "\n".join(printable(line.expandtabs()) for line in text.split("\n"))
+
+
 def _escape(char: str) -> str:
     if _UNDECODED_BYTE.match(char):
         return f"\\x{ord(char) - 0xDC00:02x}"

@@ -22,7 +22,17 @@ from sshlaunch.testing._keeper import become_subreaper
 _FAILED = pytest.StashKey[bool]()
 _LAUNCHER = pytest.StashKey[Launcher]()
 # Parts of the ids of the tests that take a quarter of a minute or more.
-_LONG = ("the_grace_outlasts", "test_installs", "test_training", "cable", "silent", "recovery", "test_chaos")
+_LONG = (
+    "the_grace_outlasts",
+    "test_installs",
+    "test_training",
+    "cable",
+    "silent",
+    "recovery",
+    "test_chaos",
+    "two_minutes",
+    "is_named",
+)
 # Runs SOURCE in the agent's module MODULE, as the last part of it.
 _SITECUSTOMIZE = """
 import builtins, sys

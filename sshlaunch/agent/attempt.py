@@ -6,19 +6,24 @@ import errno
 import functools
 import math
 import os
+import resource
 import signal
 import socket
 import time
 
 from . import machine, processes, protocol, scratch, stuck
-from .callers import Callers, HookCall, ShimCall
+from .callers import Call, Callers, HookCall, PromptCall
 from .child import Child
+from .evidence import Witnesses
+from .hookline import HookLine
 from .loop import Callback, Loop, start_thread
 from .pipes import OutputPipe
 from .preload import Zygote
-from .stacks import Hook
+from .prompts import Prompts
+from .sampler import Sampler
 from .starter import Starter
 from .uplink import Uplink
+from .usage import Meter, RankUsage
 
 # How long the processes that ranks leave behind get between SIGTERM and SIGKILL.
 _LINGER_AFTER_STOP = 0.5
@@ -41,7 +46,6 @@ class Attempt:
         on_done: Callback,
     ) -> None:
         self.number = order.attempt
-        self.hooks: dict[int, Hook] = {}
         self.starter = Starter(loop, self._on_exit)
         self._loop = loop
         self._uplink = uplink
@@ -66,6 +70,11 @@ class Attempt:
         self._kill_deadline: float | None = None
         self._leftovers: list[str] = []
         self._killed: tuple[int, ...] = ()
+        self._lines: dict[int, HookLine] = {}
+        self.sampler = Sampler(loop, uplink, order.attempt, self._lines)
+        self.witnesses = Witnesses(private.path, self._ranks, self._lines)
+        self.prompts = Prompts(uplink, order.attempt)
+        self._meter = Meter(self.witnesses, self._lines, self._env, order.ranks[0].rank)
 
     def start(self) -> None:
         order = self._order
@@ -89,6 +98,11 @@ class Attempt:
             self._start_rank(rank, {})
         if self._zygote is not None:
             self.starter.afterwards(self._zygote.let_go)
+
+    def measure(self) -> list[RankUsage]:
+        return self._meter.measure(
+            {rank: child.pid for child, rank in dict(self._ranks).items() if child.alive}
+        )
 
     def relay(self, number: int) -> None:
         """Signal each rank but not its group: DataLoader workers would die of SIGUSR1."""
@@ -161,13 +175,17 @@ class Attempt:
         else:
             self._launcher = result
 
-    def _on_call(self, call: HookCall | ShimCall, connection: socket.socket) -> None:
-        if isinstance(call, HookCall):
-            rank = self._order.ranks[0].rank + call.local_rank
-            replaced = self.hooks.get(rank)
-            self.hooks[rank] = Hook(call.pid, connection)
+    def _on_call(self, call: Call, connection: socket.socket) -> None:
+        first = self._order.ranks[0].rank
+        if call is None:
+            self.prompts.on_hang_up(connection)
+        elif isinstance(call, PromptCall):
+            self.prompts.on_prompt(connection, first + call.local_rank, call.text)
+        elif isinstance(call, HookCall):
+            replaced = self._lines.get(first + call.local_rank)
+            self._lines[first + call.local_rank] = HookLine(self._loop, call.pid, connection)
             if replaced is not None:
-                replaced.connection.close()
+                replaced.close()
         else:
             self._shims[call.pid] = connection
             changed = dict(call.env.items() - self._launcher_env.items())
@@ -214,8 +232,13 @@ class Attempt:
     def _on_exit(self, child: Child, returncode: int) -> None:
         child.ended(returncode)
         if child in self._ranks:
+            line = self._lines.get(self._ranks[child])
+            # Its forks keep the line open, and would be waited for in vain.
+            if line is not None and line.pid == child.pid:
+                line.close()
             oom_killed, shm = machine.oom_kills() > self._oom_kills, machine.disk_space("/dev/shm")
-            ending = returncode, child.signalled, child.out.tail, child.err.tail, oom_killed, shm
+            open_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+            ending = returncode, child.signalled, child.out.tail, child.err.tail, oom_killed, shm, open_files
             self._uplink.send(protocol.Exited(self.number, self._ranks[child], *ending))
         elif not self.starter.cancelled:
             self._uplink.send(protocol.LauncherExited(self.number, returncode, child.err.tail))
@@ -257,7 +280,10 @@ class Attempt:
     def _finish(self, left: list[processes.Process]) -> None:
         self._done = True
         self.starter.afterwards(None)
+        for line in self._lines.values():
+            line.close()
         self._callers.close()
+        self.witnesses.forget()
         for child in [*self._ranks, *([self._launcher] if self._launcher else [])]:
             child.close()
         survivors = tuple(protocol.Survivor(found.pid, found.name, found.state == "D") for found in left)

@@ -1,4 +1,4 @@
-"""The socket on which torchrun's shims and the ranks' hooks call the agent."""
+"""The socket on which torchrun's shims and the ranks' hooks and debuggers call the agent."""
 
 from __future__ import annotations
 
@@ -23,13 +23,19 @@ class ShimCall(NamedTuple):
     env: Mapping[str, str]
 
 
-_Call = Union[HookCall, ShimCall]
+class PromptCall(NamedTuple):
+    local_rank: int
+    text: str
+
+
+# None means that the caller has hung up.
+Call = Union[HookCall, ShimCall, PromptCall, None]
 
 
 class Callers:
-    """Accepts connections in the scratch folder, and passes each on with its first line."""
+    """Accepts connections in the scratch folder, and passes on each line. A hook's connection is handed over."""
 
-    def __init__(self, loop: Loop, scratch: Scratch, on_call: Callable[[_Call, socket.socket], None]) -> None:
+    def __init__(self, loop: Loop, scratch: Scratch, on_call: Callable[[Call, socket.socket], None]) -> None:
         self._loop = loop
         self._on_call = on_call
         self._scratch = scratch
@@ -37,7 +43,8 @@ class Callers:
 
     def open(self) -> None:
         self._scratch.write("hook/sitecustomize.py", self._scratch.sources["hook"])
-        self._scratch.write("shim.py", self._scratch.sources["shim"])
+        for name in ("shim", "debugger"):
+            self._scratch.write(f"{name}.py", self._scratch.sources[name])
         path = os.path.join(self._scratch.path, "socket")
         with contextlib.suppress(FileNotFoundError):
             os.unlink(path)
@@ -64,13 +71,18 @@ class Callers:
         line = bytearray()
 
         def read() -> None:
-            data = connection.recv(65536)
+            try:
+                data = connection.recv(65536)
+            except OSError:
+                data = b""
             line.extend(data)
             if not data or line.endswith(b"\n"):
-                self._loop.unwatch(connection.fileno())
-                if data:
-                    self._on_call(codec.from_json(_Call, json.loads(line)), connection)
-                else:
+                call = codec.from_json(Call, json.loads(line)) if data else None
+                line.clear()
+                if not isinstance(call, PromptCall):
+                    self._loop.unwatch(connection.fileno())
+                self._on_call(call, connection)
+                if not data:
                     connection.close()
 
         self._loop.watch(connection.fileno(), read)

@@ -7,7 +7,7 @@ import pwd
 import signal
 import subprocess
 from contextlib import suppress
-from typing import TypedDict
+from typing import NamedTuple, TypedDict
 
 from . import processes, stuck
 
@@ -29,6 +29,16 @@ class Gpu(TypedDict):
     processes: list[User]
 
 
+class Load(NamedTuple):
+    """Memory is in bytes. What nvidia-smi cannot tell is None."""
+
+    uuid: str
+    share: float | None
+    used: int | None
+    total: int | None
+    pids: tuple[int, ...]
+
+
 def count(environ: dict[str, str]) -> int:
     """How many GPUs the host has, whatever CUDA_VISIBLE_DEVICES says."""
     labels = [line.partition(":")[0] for line in _smi(["-L"], environ).splitlines()]
@@ -37,14 +47,8 @@ def count(environ: dict[str, str]) -> int:
 
 def describe(environ: dict[str, str]) -> list[Gpu]:
     """Each GPU, with the processes that are using it."""
-
-    def query(option: str, fields: str) -> list[list[str]]:
-        text = _smi([f"{option}={fields}", "--format=csv,noheader,nounits"], environ)
-        rows = [[cell.strip() for cell in line.split(",", fields.count(","))] for line in text.splitlines()]
-        return [row for row in rows if len(row) == fields.count(",") + 1 and row[0].startswith("GPU-")]
-
-    gpus = query("--query-gpu", "uuid,memory.used,memory.total,driver_version,name")
-    users = query("--query-compute-apps", "gpu_uuid,pid,process_name") if gpus else []
+    gpus = _query("--query-gpu", "uuid,memory.used,memory.total,driver_version,name", environ)
+    users = _query("--query-compute-apps", "gpu_uuid,pid,process_name", environ) if gpus else []
     return [
         {
             "name": name,
@@ -55,6 +59,40 @@ def describe(environ: dict[str, str]) -> list[Gpu]:
         }
         for uuid, used, total, driver, name in gpus
     ]
+
+
+def loads(environ: dict[str, str]) -> list[Load]:
+    gpus = _query("--query-gpu", "uuid,utilization.gpu,memory.used,memory.total", environ)
+    users = _query("--query-compute-apps", "gpu_uuid,pid,process_name", environ) if gpus else []
+    return [
+        Load(
+            uuid,
+            int(busy) / 100 if busy.isdigit() else None,
+            int(used) << 20 if used.isdigit() else None,
+            int(total) << 20 if total.isdigit() else None,
+            tuple(_number(pid) for on, pid, _ in users if on == uuid),
+        )
+        for uuid, busy, used, total in gpus
+    ]
+
+
+def used_by(found: list[Load], pid: int, local_rank: int, environ: dict[str, str]) -> Load | None:
+    """The one GPU that a process uses. In a container pids mean nothing to the driver, so then its local rank's."""
+    own = [load for load in found if pid in load.pids]
+    if len(own) == 1:
+        return own[0]
+    devices = environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(len(found))))).split(",")
+    name = devices[local_rank].strip() if local_rank < len(devices) else ""
+    return next(
+        (load for n, load in enumerate(found) if name and (name == str(n) or load.uuid.startswith(name))),
+        None,
+    )
+
+
+def _query(option: str, fields: str, environ: dict[str, str]) -> list[list[str]]:
+    text = _smi([f"{option}={fields}", "--format=csv,noheader,nounits"], environ)
+    rows = [[cell.strip() for cell in line.split(",", fields.count(","))] for line in text.splitlines()]
+    return [row for row in rows if len(row) == fields.count(",") + 1 and row[0].startswith("GPU-")]
 
 
 def _number(text: str) -> int:

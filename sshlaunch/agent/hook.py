@@ -1,11 +1,22 @@
-"""Installed as `sitecustomize`: in each Python rank, to tell the agent where the rank is when asked, and in
-the torchrun of each node but the first, to wait for the store.
+"""Installed as `sitecustomize`: in each Python rank, to answer the agent's questions and to serve `breakpoint()`,
+and in the torchrun of each node but the first, to wait for the store.
 
-It removes every trace of itself before the script starts, and then runs the real `sitecustomize`, if any.
+It removes every trace of itself before the script starts, and then runs the real `sitecustomize`, if any. Its thread
+imports nothing and changes nothing in torch. hookline.py is the other end.
 """
 
 import os
 import sys
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from types import FrameType
+    from typing import Any
+
+# Where a main thread is. In BLOCKED it may be waiting for a collective, and in COLLECTIVE it certainly is.
+NO_TORCH, ELSEWHERE, BLOCKED, COLLECTIVE = range(4)
+# How it has ended. JOINING is RAISED, and waiting for threads that are no daemons.
+RUNNING, RAISED, JOINING = range(3)
 
 
 def install(scratch: str) -> None:
@@ -13,45 +24,116 @@ def install(scratch: str) -> None:
     import _signal
     import _socket
     import _thread
+    import atexit
     import faulthandler
 
-    def answer() -> None:
+    def serve() -> None:
         starting.release()
         try:
-            while os.read(fd, 1):
-                frame = sys._current_frames().get(main_thread)
-                lines = ["Stack (most recent call first):\n"]  # as faulthandler writes it
-                while frame is not None:
-                    code = frame.f_code
-                    lines.append(f'  File "{code.co_filename}", line {frame.f_lineno} in {code.co_name}\n')
-                    frame = frame.f_back
-                os.write(fd, "".join([*lines, "\0"]).encode("utf-8", "replace"))
+            while question := os.read(fd, 1):
+                data = b"\1%s%s\0" % (question, answer(question, sys._current_frames().get(main_thread)))
+                while data:
+                    data = data[os.write(fd, data) :]
         except OSError:
             pass
 
     main_thread = _thread.get_ident()
     agent = _socket.socket(_socket.AF_UNIX)
     try:
+        local_rank = int(os.environ["LOCAL_RANK"])
         agent.connect(os.path.join(scratch, "socket"))
-        agent.sendall(
-            b'{"type":"HookCall","local_rank":%d,"pid":%d}\n' % (int(os.environ["LOCAL_RANK"]), os.getpid())
-        )
+        agent.sendall(b'{"type":"HookCall","local_rank":%d,"pid":%d}\n' % (local_rank, os.getpid()))
     except (OSError, KeyError, ValueError):
         agent.close()
         return
     fd = agent.detach()
-    # For a rank that holds the GIL, where the thread cannot run. Dumping all threads can crash the process.
+    # For a rank that holds the GIL, where the thread cannot run, and for forked workers, which lack the thread.
+    # Dumping all threads can crash the process.
     faulthandler.register(_signal.SIGURG, fd, all_threads=False)
+    if not faulthandler.is_enabled():
+        faulthandler.enable(2, all_threads=False)
+    atexit.register(leave_history, scratch, os.getpid())
+    sys.breakpointhook = lambda *args, **kwargs: on_breakpoint(
+        scratch, local_rank, sys._getframe(1), args, kwargs
+    )
     # Signals must go to the script's own threads, or they would not interrupt its sleeps. Nor would one that
     # came as the script, about to sleep, handed the GIL to a thread that is still starting.
     mask = _signal.pthread_sigmask(_signal.SIG_BLOCK, _signal.valid_signals())
     starting = _thread.allocate_lock()
     try:
         starting.acquire()
-        _thread.start_new_thread(answer, ())
+        _thread.start_new_thread(serve, ())
         starting.acquire()
     finally:
         _signal.pthread_sigmask(_signal.SIG_SETMASK, mask)
+
+
+def answer(question: bytes, frame: "FrameType | None") -> bytes:
+    """The question is `s` for a sample, `?` for that with the stack, or `h` for both with the history."""
+    place = place_of(frame)
+    # A mark on the frame tells one long call from many short ones, where there is no recorder to count them.
+    is_new = frame is not None and frame.f_trace_lines
+    if frame is not None and place == COLLECTIVE and sys.modules.get("bdb") is None:
+        frame.f_trace_lines = False
+    lines, outermost = [], ""
+    while frame is not None and (question != b"s" or hasattr(sys, "last_value")):
+        code = frame.f_code
+        lines.append(f'  File "{code.co_filename}", line {frame.f_lineno} in {code.co_name}\n')
+        frame, outermost = frame.f_back, code.co_name
+    has_ended = hasattr(sys, "last_value") and outermost not in ("<module>", "_run_module_as_main")
+    ending = (JOINING if outermost == "_shutdown" else RAISED) if has_ended else RUNNING
+    parts = [b"%d %d %d" % (place, is_new, ending), "".join(lines).encode("utf-8", "replace"), group_names()]
+    dumps = [dump(name, question == b"h") for name in ("_dump_fr_trace_json", "_dump_nccl_trace_json")]
+    return b"\2".join(parts + dumps)
+
+
+def place_of(frame: "FrameType | None") -> int:
+    if "torch._C._distributed_c10d" not in sys.modules:
+        return NO_TORCH
+    if frame is None:
+        return ELSEWHERE
+    code = frame.f_code
+    if code.co_filename.endswith(
+        ("/torch/distributed/distributed_c10d.py", "/torch/distributed/rendezvous.py")
+    ):
+        return ELSEWHERE if code.co_name in ("<module>", "destroy_process_group") else COLLECTIVE
+    in_torch = "/torch/distributed/" in code.co_filename or "/torch/nn/parallel/" in code.co_filename
+    return BLOCKED if in_torch or "wait" in code.co_names or "run_backward" in code.co_names else ELSEWHERE
+
+
+def group_names() -> bytes:
+    """Only the names: if this thread were the last to hold a group, it would be the one to destroy it."""
+    try:
+        c10d: Any = sys.modules["torch.distributed.distributed_c10d"]
+        return " ".join(list(c10d._world.pg_names.values())).encode()
+    except Exception:
+        return b""
+
+
+def dump(function: str, with_entries: bool) -> bytes:
+    try:
+        return bytes(getattr(sys.modules["torch._C._distributed_c10d"], function)(with_entries, False))
+    except Exception:
+        return b""
+
+
+def leave_history(scratch: str, pid: int) -> None:
+    """So that the dead can name their last collective. NCCL's recorder would call CUDA, which may be broken."""
+    if os.getpid() == pid and b"last_enqueued" in dump("_dump_fr_trace_json", False):
+        try:
+            with open(os.path.join(scratch, f"history-{pid}"), "wb") as file:
+                file.write(b"\2".join([group_names(), dump("_dump_fr_trace_json", True)]))
+        except OSError:
+            pass
+
+
+def on_breakpoint(scratch: str, local_rank: int, frame: "FrameType", args: "Any", kwargs: "Any") -> object:
+    if os.environ.get("PYTHONBREAKPOINT", "") not in ("", "pdb.set_trace"):
+        return sys.__breakpointhook__(*args, **kwargs)
+    names: dict[str, Any] = {"__name__": "sshlaunch_debugger"}
+    with open(os.path.join(scratch, "debugger.py"), encoding="utf-8") as file:
+        exec(compile(file.read(), "<sshlaunch>", "exec"), names)
+    return names["stop_at"](frame, scratch, local_rank)
 
 
 class AwaitStore:

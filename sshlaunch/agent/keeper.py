@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import signal
 import sys
@@ -15,6 +16,8 @@ from .scratch import Scratch
 
 def main(settings: protocol.Settings, sources: dict[str, str]) -> NoReturn:
     signal.alarm(0)
+    gc.freeze()
+    gc.enable()
     # PYTHONWARNINGS is meant for the ranks. With "error", Python 3.15 would raise at each of our forks.
     warnings.simplefilter("ignore")
     processes.adopt_orphans()

@@ -28,6 +28,8 @@ class Process:
         self.group = int(fields[2])
         # In ticks since boot. With the pid, it names a process for good.
         self.started = int(fields[19])
+        self.cpu_ticks = int(fields[11]) + int(fields[12])
+        self.rss_pages = int(fields[21])
         self._caught = int(fields[31])
 
     def catches(self, number: int) -> bool:
@@ -85,11 +87,15 @@ def send(pid: int, number: int) -> None:
 
 def is_worker(process: Process) -> bool:
     """Whether multiprocessing made it, as it makes DataLoader workers: by a fork, or by a fresh Python."""
+    return is_fork(process) or "\0from multiprocessing." in machine.read(f"/proc/{process.pid}/cmdline")
+
+
+def is_fork(process: Process) -> bool:
+    """Whether it is a copy of its parent, which is a Python."""
     command = machine.read(f"/proc/{process.pid}/cmdline")
-    forked = "python" in command.partition("\0")[0] and command == machine.read(
+    return "python" in command.partition("\0")[0] and command == machine.read(
         f"/proc/{process.parent}/cmdline"
     )
-    return forked or "\0from multiprocessing." in command
 
 
 def with_variable(start: str) -> list[int]:

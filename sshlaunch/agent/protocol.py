@@ -1,7 +1,7 @@
 """Every message that a supervisor and an agent exchange.
 
 Python 3.8 evaluates these annotations to check what it receives, so they keep to its spelling. The messages are
-named tuples, because 25 dataclasses would add half to the time that an agent takes to start.
+named tuples, because 30 dataclasses would add half to the time that an agent takes to start.
 """
 
 from typing import (
@@ -38,6 +38,11 @@ def beat_interval(lost_timeout: float) -> float:
     return min(3.0, lost_timeout / 10)
 
 
+def samples_in_a_round(lost_timeout: float) -> int:
+    """How often the agent looks at its ranks from one beat to the next."""
+    return max(1, round(beat_interval(lost_timeout) * 10) - 1)
+
+
 def warning_time(lost_timeout: float) -> float:
     """How long a host may be silent or stuck before the user is told."""
     return min(9.0, lost_timeout / 2)
@@ -49,9 +54,13 @@ def name_of(function: Callable[..., object]) -> str:
 
 
 class Beat(NamedTuple):
-    """Both sides send it. The agent's names what the host has been waiting for too long, such as a folder."""
+    """Both sides send it. The agent's names what the host has been waiting for too long, such as a folder.
+
+    The supervisor's begins a round of `Samples`, unless its number is None.
+    """
 
     stuck: Tuple[str, ...] = ()
+    round: Optional[int] = None
 
 
 # From the supervisor.
@@ -122,6 +131,14 @@ class CleanUp(NamedTuple):
 
 class Kill(NamedTuple):
     attempt: int
+
+
+class DebugCommand(NamedTuple):
+    """The answer to a `Prompt`."""
+
+    attempt: int
+    stop: int
+    line: str
 
 
 # From the agent.
@@ -200,6 +217,38 @@ class Exited(NamedTuple):
     err: str = ""
     oom_killed: bool = False
     shm: Optional[Tuple[int, int]] = None
+    open_files: Optional[Tuple[int, int]] = None
+
+
+class Raised(NamedTuple):
+    """The rank's main thread has ended with an exception, and other threads keep the process alive."""
+
+    attempt: int
+    rank: int
+
+
+class RankSamples(NamedTuple):
+    rank: int
+    entered: Optional[int]
+    # For each moment of the round, a number for the wait that it was in, or 0.
+    waits: Tuple[int, ...]
+    # For how many seconds it has been in the last of those.
+    waited: float
+
+
+class Samples(NamedTuple):
+    attempt: int
+    round: int
+    ranks: Tuple[RankSamples, ...]
+
+
+class Prompt(NamedTuple):
+    """What pdb has written at a stop, up to its prompt. None means that the rank has left that stop."""
+
+    attempt: int
+    rank: int
+    stop: int
+    text: Optional[str]
 
 
 class LauncherExited(NamedTuple):
@@ -227,7 +276,7 @@ class Done(NamedTuple):
     survivors: Tuple[Survivor, ...] = ()
 
 
-AttemptOrder = Union[Start, Relay, Stop, FinishLauncher, CleanUp, Kill]
-AttemptNews = Union[Started, Exited, LauncherExited, CannotStart, Done]
+AttemptOrder = Union[Start, Relay, Stop, FinishLauncher, CleanUp, Kill, DebugCommand]
+AttemptNews = Union[Started, Exited, Raised, LauncherExited, CannotStart, Done]
 ToAgent = Union[Beat, Ack, Call, AttemptOrder]
-FromAgent = Union[Output, Beat, Reply, Refusal, AttemptNews, AgentInfo, Terminated, Bug]
+FromAgent = Union[Output, Beat, Samples, Prompt, Reply, Refusal, AttemptNews, AgentInfo, Terminated, Bug]

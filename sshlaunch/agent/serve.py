@@ -6,7 +6,6 @@ import os
 import signal
 import sys
 import threading
-import traceback
 from typing import Any, Callable, Mapping, Sequence
 
 from . import (
@@ -20,16 +19,17 @@ from . import (
     processes,
     protocol,
     pull,
-    stacks,
     stuck,
     sync,
 )
 from .attempt import Attempt
+from .evidence import Evidence
 from .loop import Loop, start_thread
 from .pipes import OutputPipe
 from .preload import Zygote
 from .scratch import Scratch
 from .uplink import Uplink
+from .usage import RankUsage
 
 END_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
 # A scheduler sends these to every process of a job. They are meant for the ranks.
@@ -54,7 +54,14 @@ class Agent:
         self._attempt: Attempt | None = None
         self._zygote: Zygote | None = None
         self._zygote_made_for: object = None
-        methods: tuple[Callable[..., Any], ...] = (self.collect_stacks, self.preload, self.await_preload)
+        methods: tuple[Callable[..., Any], ...] = (
+            self.examine,
+            self.count_collectives,
+            self.measure,
+            self.step_length,
+            self.preload,
+            self.await_preload,
+        )
         self._functions = {protocol.name_of(function): function for function in (*FUNCTIONS, *methods)}
 
     def run(self) -> None:
@@ -78,9 +85,21 @@ class Agent:
         self._uplink.send(info)
         self._loop.run()
 
-    def collect_stacks(self, force: bool) -> dict[int, stacks.Stack]:
+    def examine(self, history: bool, force: bool) -> list[Evidence]:
         attempt = self._attempt
-        return stacks.collect(dict(attempt.hooks) if attempt else {}, force)
+        return attempt.witnesses.examine(history=history, force=force) if attempt else []
+
+    def count_collectives(self) -> dict[int, int | None]:
+        attempt = self._attempt
+        return attempt.witnesses.count_collectives() if attempt else {}
+
+    def measure(self) -> list[RankUsage]:
+        attempt = self._attempt
+        return attempt.measure() if attempt else []
+
+    def step_length(self) -> int | None:
+        attempt = self._attempt
+        return attempt.witnesses.step_length() if attempt else None
 
     def preload(
         self, modules: Sequence[str], command: Sequence[str], env: Mapping[str, str], folder: str
@@ -102,9 +121,12 @@ class Agent:
         assert self._zygote is not None
         return self._zygote.ready()
 
-    def _on_message(self, message: protocol.Call | protocol.AttemptOrder) -> None:
+    def _on_message(self, message: protocol.Beat | protocol.Call | protocol.AttemptOrder) -> None:
         attempt = self._attempt
-        if isinstance(message, protocol.Call):
+        if isinstance(message, protocol.Beat):
+            if attempt is not None and message.round is not None:
+                attempt.sampler.begin_round(message.round)
+        elif isinstance(message, protocol.Call):
             # On a thread: a dead file server or GPU driver must not hold up heartbeats and stop orders.
             try:
                 start_thread(self._answer, message)
@@ -124,6 +146,8 @@ class Agent:
             attempt.stop(signal.Signals[message.signal], message.grace)
         elif isinstance(message, protocol.FinishLauncher):
             attempt.finish_launcher()
+        elif isinstance(message, protocol.DebugCommand):
+            attempt.prompts.answer(message)
         elif isinstance(message, protocol.CleanUp):
             attempt.clean_up()
         else:
@@ -145,6 +169,8 @@ class Agent:
         self._loop.soon(lambda: self._uplink.send(answer))
 
     def _on_bug(self, error: threading.ExceptHookArgs) -> None:
+        import traceback
+
         bug = protocol.Bug(
             "".join(traceback.format_exception(error.exc_type, error.exc_value, error.exc_traceback))
         )

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import errno
 import fcntl
-import hashlib
 import json
 import os
 import time
@@ -16,7 +15,7 @@ import zlib
 from typing import Literal, NamedTuple, Sequence
 
 from . import manifest, stuck
-from .tree import FILE, FOLDER, LINK, OURS, Entry, Piece, Tree
+from .tree import FILE, FOLDER, LINK, OURS, Entry, Piece, Tree, sha256
 
 # Files wait here until all have come, so that a broken connection leaves the old version whole.
 _INCOMING = f"{OURS}/incoming"
@@ -202,7 +201,7 @@ def _finish(difference: manifest.Difference, records: list[Entry]) -> Ready:
 
 def _staged(entry: Entry) -> str:
     """Named so that the next sync finds what an interrupted one has brought."""
-    return f"{_INCOMING}/{hashlib.sha256(os.fsencode(entry.path)).hexdigest()[:32]}"
+    return f"{_INCOMING}/{sha256(os.fsencode(entry.path)).hexdigest()[:32]}"
 
 
 def _has_come(entry: Entry) -> bool:

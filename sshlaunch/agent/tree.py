@@ -7,10 +7,9 @@ from __future__ import annotations
 
 import contextlib
 import errno
-import hashlib
 import os
 import stat
-from typing import Callable, Iterator, NamedTuple, Sequence, Tuple
+from typing import Any, Callable, Iterator, NamedTuple, Sequence, Tuple
 
 from .wire import CHUNK
 
@@ -54,14 +53,21 @@ def portable_target(link: str, root: str) -> str:
     return target
 
 
+def sha256(data: bytes = b"") -> Any:
+    """Imported only now: loading OpenSSL would cost every host 5 ms at every launch."""
+    import hashlib
+
+    return hashlib.sha256(data)
+
+
 def digest(fd: int, size: int, on_read: Callable[[int], None] = lambda _: None) -> str:
     """Of the first `size` bytes only, so that a log may go on growing."""
-    state = hashlib.sha256()
+    state = sha256()
     for offset in range(0, size, CHUNK):
         data = os.pread(fd, min(CHUNK, size - offset), offset)
         state.update(data)
         on_read(len(data))
-    return state.hexdigest()[:32]
+    return str(state.hexdigest()[:32])
 
 
 class Tree:

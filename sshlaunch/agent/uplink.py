@@ -14,7 +14,7 @@ class Uplink:
         self,
         loop: Loop,
         settings: protocol.Settings,
-        on_message: Callable[[protocol.Call | protocol.AttemptOrder], None],
+        on_message: Callable[[protocol.Beat | protocol.Call | protocol.AttemptOrder], None],
         on_lost: Callback,
     ) -> None:
         self._loop = loop
@@ -73,7 +73,7 @@ class Uplink:
             if isinstance(message, protocol.Ack):
                 self._allowance += message.size
                 self._resume()
-            elif not isinstance(message, protocol.Beat):
+            else:
                 self._on_message(message)
 
     def _flush(self) -> None:

@@ -326,7 +326,7 @@ if __name__ == "__main__":
     atexit.register(leave_quickly, _ending)
     _wanted = receive(_agent)[0]
     HOOK: dict[str, Any] = {"__name__": "hook"}
-    exec(_wanted["hook"], HOOK)
+    exec(compile(_wanted["hook"], "<sshlaunch>", "exec"), HOOK)
     sys.path[0] = first_folder(sys.argv[1:])
     # A script of our own lies in the agent's folder, and the user's modules do not.
     sys.path[0] = os.getcwd() if sys.path[0] == os.path.realpath(HERE) else sys.path[0]

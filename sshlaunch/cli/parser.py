@@ -68,7 +68,7 @@ COMMANDS = {
         takes_program=True,
     ),
     "pull": Command("commands", spec.ClusterSpec, texts.PULL),
-    "ps": Command("runs", options.Spec, texts.PS, (_json("list every run as JSON"),)),
+    "ps": Command("ps", options.Spec, texts.PS, (_json("list every run as JSON"),)),
     "logs": Command(
         "runs",
         options.Spec,
@@ -76,10 +76,20 @@ COMMANDS = {
         (
             (spec.OUTPUT, "-f --follow", "go on until the run ends, and exit with its status"),
             (spec.OUTPUT, "--show-ranks LIST", "whose output to show: all, or 0,4-7"),
+            (spec.OUTPUT, "--tail N", "only the last N lines, in the order received"),
+            (spec.OUTPUT, "--timestamps", "put the time before each line, in the order received"),
+            (spec.OUTPUT, "--attempt K", "only this attempt; the first is 0"),
         ),
     ),
     "stacks": Command(
         "runs", options.Spec, texts.STACKS, (_json("print every frame of every rank as JSON"),)
+    ),
+    "top": Command("top", options.Spec, texts.TOP, (_json("print one sample as JSON"),)),
+    "debug": Command(
+        "debug",
+        options.Spec,
+        texts.DEBUG,
+        ((spec.OUTPUT, "--rank N", "which rank (default: the first that is waiting)"),),
     ),
     "stop": Command(
         "runs",
@@ -95,6 +105,10 @@ COMMANDS = {
         ),
     ),
 }
+
+
+# A script may have had one of these names before the command did.
+_NEWER = ("top", "debug")
 
 
 class _Parser(argparse.ArgumentParser):
@@ -150,7 +164,8 @@ def parse(argv: Sequence[str]) -> tuple[str, dict[str, Any], list[str]]:
     words = list(argv)
     if not words:
         build("run").print_usage(sys.stderr)
-    name = words.pop(0) if words and words[0] in COMMANDS else "run"
+    is_script = bool(words) and words[0] in _NEWER and os.path.isfile(words[0])
+    name = words.pop(0) if words and words[0] in COMMANDS and not is_script else "run"
     parser = build(name)
     ours, spelled, rest = _split(parser, words, everywhere=not COMMANDS[name].takes_program)
     values = vars(parser.parse_args(ours))

@@ -15,7 +15,7 @@ RUN = Text(
        sshlaunch check [OPTIONS] [SCRIPT]      is this cluster ready?
        sshlaunch exec [OPTIONS] COMMAND...     a shell command on every host
        sshlaunch pull [OPTIONS] PATH [DEST]    copy results back
-       sshlaunch ps | logs [-f] | stacks | stop [RUN]""",
+       sshlaunch ps | logs [-f] | top | stacks | debug | stop [RUN]""",
     """Run a PyTorch script on every host of a pool, over SSH. With no hosts named,
 on this node of a SageMaker, TF_CONFIG or srun job; on the Slurm, PBS, LSF or
 Grid Engine allocation; or else on this machine.
@@ -63,16 +63,17 @@ _RUN = "RUN is a run's id, its start, or its last six characters"
 
 PS = Text(
     "sshlaunch ps [--json] [RUN]",
-    "List your live runs and the latest others.",
+    f"List your live runs and the latest others, or one run with its attempts and spares.\n{_RUN}.",
     """examples:
   sshlaunch ps""",
 )
 
 LOGS = Text(
-    "sshlaunch logs [-f] [--show-ranks LIST] [RUN]",
+    "sshlaunch logs [OPTIONS] [RUN]",
     f"Show a run's output.\n{_RUN}; by default the latest job.",
     """examples:
   sshlaunch logs -f
+  sshlaunch logs -f --tail 20 --timestamps
   sshlaunch logs --show-ranks 0 3fa91c""",
 )
 
@@ -81,6 +82,22 @@ STACKS = Text(
     f"Show where each rank is, without stopping the job.\n{_RUN}; by default the latest job.",
     """examples:
   sshlaunch stacks""",
+)
+
+TOP = Text(
+    "sshlaunch top [--json] [RUN]",
+    "Show what each rank is doing, live, with the odd ones first. In a pipe, print one sample.\n"
+    f"{_RUN}; by default the latest job.",
+    """examples:
+  sshlaunch top
+  sshlaunch top --json 3fa91c""",
+)
+
+DEBUG = Text(
+    "sshlaunch debug [--rank N] [RUN]",
+    f"Attach to a rank that is at breakpoint(). Commands may come from a pipe.\n{_RUN}; by default the latest job.",
+    """examples:
+  sshlaunch debug --rank 3""",
 )
 
 STOP = Text(

@@ -1,69 +1,135 @@
-"""Telling the rank that failed from the ranks that only lost it.
+"""Finding the ranks that are at fault when a job fails, hangs or stalls.
 
-Neither the order of exits nor any clock will do: a rank that cleans up in a `finally` exits after its
-victims. So it goes by elimination. A victim's error is that its peer went away, and the culprit's is not.
+Neither the order of exits nor any clock will do: a rank that cleans up in a `finally` exits after its victims, and one
+that is stuck outlives them. So it goes by elimination. A rank is cleared if it was waiting for another, as its place
+in its collectives shows, or failing that its stack or its last words.
 """
 
 from __future__ import annotations
 
-import re
 import signal
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 
-from ..runs.events import RankExited
-from .tracebacks import lines_after, own_traceback, root_error
+from ..agent.evidence import Evidence
+from ..runs.events import Blame, RankExited
+from . import waits, wording
 
-_PEER_GONE = re.compile(
-    r"(gloo|pair\.cc|NCCL|TCPStore|c10d|Dist(Network|Store|Backend)Error).*"
-    r"(Connection (was )?(likely )?(closed|reset|refused)|Broken pipe|Socket closed|[Ff]ailed to recv|Read error)"
-    r"|Connection (closed|reset) by peer \["
-    r"|ncclRemoteError|remote process exited|Connection closed by remote peer"
-    r"|Timed out waiting \d+ms for (recv|send)|Watchdog caught collective operation timeout",
-    re.DOTALL,
-)
-_WARNING = re.compile(r"\[W\d* ")
+# A rank that died after waiting this long in a collective had timed out, whatever its words.
+_LONG_WAIT = 1.0
 
 
-def is_victim(ended: RankExited) -> bool:
-    """By the first error of the last chain: clean-up after an error of its own also finds the peers gone."""
-    if ended.returncode < 0 and ended.returncode != -signal.SIGABRT and not ended.signalled:
-        return False  # No lost peer makes a process crash or be killed, whatever it has survived before.
-    _, traceback = own_traceback(ended.out, ended.err)
-    if traceback and _PEER_GONE.search(root_error(traceback)[:2000]):
+def find_blame(
+    ranks: Collection[int],
+    exits: Sequence[RankExited],
+    evidence: Mapping[int, Evidence],
+    *,
+    stalled: bool = False,
+) -> Blame | None:
+    """`exits` are in the order heard, and `evidence` is from before our stop. None means a hang with nobody to blame.
+
+    `stalled` means that we have seen for ourselves that ranks waited too long.
+    """
+    words = _last_words(exits, evidence)
+    ended = {rank: said for rank, said in words.items() if not said.signalled}
+    late = waits.late_for(evidence)
+    victims = {rank for rank, said in words.items() if _is_victim(said, evidence.get(rank), rank in late)}
+    raised = [
+        rank for rank, found in evidence.items() if found.raised and rank in words and rank not in ended
+    ]
+    failed = [rank for rank in (*(r for r in ended if ended[r].returncode), *raised) if rank not in victims]
+    if failed:
+        return _blame_failure(failed, words, evidence, all_answered=evidence.keys() >= set(ranks))
+    if sides := waits.mismatch(evidence):
+        is_clear = len(sides[0][0]) > len(sides[1][0])
+        return Blame(
+            "mismatch", tuple(sorted(rank for side, _ in sides[is_clear:] for rank in side)), is_clear
+        )
+
+    waiting = victims | set(late) | {rank for rank, found in evidence.items() if found.waiting}
+    free = [rank for rank in ranks if rank not in waiting]
+    awaited = frozenset().union(*set(late.values()))
+    # It has logged its error, and then either exited with 0 or not yet exited at all.
+    confessed = [rank for rank in free if rank in words and wording.just_raised(words[rank])]
+    if not waiting:
+        left = [rank for rank in confessed if rank in ended]
+        return Blame("left", (left[0],), certain=True) if left else None
+    # Where the recorder names nobody, anyone who was not waiting may be the one.
+    suspects = [
+        rank for rank in free if rank in awaited or _has_no_record(evidence.get(rank), rank in ended)
+    ] or free
+    timed_out = stalled or any(_has_timed_out(words[rank], evidence.get(rank)) for rank in victims)
+    gone = [rank for rank in suspects if rank in ended and (rank in awaited or not timed_out)]
+    if found := [rank for rank in confessed if rank in suspects] or gone:
+        certain = found[0] in awaited or len(found) == 1 == len(suspects) or found == confessed[:1]
+        return Blame("left" if found[0] in ended else "failed", (found[0],), certain)
+    stuck = [rank for rank in suspects if rank not in ended] or suspects
+    if not stuck:
+        # All were waiting. Those that the others waited for are still the best guess.
+        return Blame("unknown", tuple(sorted(awaited - set(late))), certain=False)
+    proven = tuple(rank for rank in stuck if rank in awaited)
+    is_alone = len(suspects) == 1 and suspects[0] in evidence
+    is_absent = all(_is_joining(evidence.get(rank), words.get(rank)) for rank in waiting) and set(
+        stuck
+    ) <= set(evidence)
+    certain = timed_out and bool(proven or is_alone or is_absent)
+    return Blame("left" if stuck[0] in ended else "stuck", proven or tuple(stuck), certain)
+
+
+def _last_words(exits: Sequence[RankExited], evidence: Mapping[int, Evidence]) -> dict[int, RankExited]:
+    """Of a rank that we stopped, only what it had written by then: it may have gone on to lose its peers."""
+    words = {ended.rank: ended for ended in exits}
+    for rank, found in evidence.items():
+        if found.alive and (rank not in words or words[rank].signalled):
+            words[rank] = RankExited(0, rank, "", -signal.SIGTERM, True, found.out, found.err)
+    return words
+
+
+def _is_victim(said: RankExited, found: Evidence | None, others_are_late: bool) -> bool:
+    if wording.is_victim(said):
         return True
-    # A thread of the C++ library aborts the process with no traceback.
-    lines = [line[:2000] for line in ended.err.splitlines()[-60:] if not _WARNING.search(line[:30])]
-    aborted = ended.returncode == -signal.SIGABRT or (ended.returncode != 0 and not traceback)
-    return aborted and not _just_raised(ended) and any(map(_PEER_GONE.search, lines))
+    if (
+        found is None
+        or said.signalled
+        or not said.returncode
+        or wording.has_crashed(said)
+        or wording.has_gpu_error(said)
+    ):
+        return False
+    has_waited, has_error = found.waited >= _LONG_WAIT, wording.just_raised(said)
+    if others_are_late:
+        # Its last collective cannot have ended well.
+        return has_waited or not has_error
+    return has_waited and not has_error and said.returncode == -signal.SIGABRT
 
 
-def _just_raised(ended: RankExited) -> bool:
-    _, traceback = own_traceback(ended.out, ended.err)
-    interrupted = "KeyboardInterrupt" in traceback[-3:]
-    return bool(traceback) and lines_after(traceback) < 15 and not interrupted
+def _blame_failure(
+    failed: list[int],
+    words: Mapping[int, RankExited],
+    evidence: Mapping[int, Evidence],
+    *,
+    all_answered: bool,
+) -> Blame:
+    """A rank that exits without a word may only have lost its peer: one that failed too, or whose host is gone."""
+    plain = [rank for rank in failed if words[rank].returncode < 0 or wording.just_raised(words[rank])]
+    in_a_group = any(rank in evidence and evidence[rank].last for rank in failed)
+    is_unanimous = len(failed) == len(words) and len({words[rank].returncode for rank in failed}) == 1
+    if plain or not in_a_group or (all_answered and (len(failed) == 1 or is_unanimous)):
+        return Blame("failed", ((plain or failed)[0],), certain=True)
+    return Blame("unknown", tuple(sorted(failed)), certain=False)
 
 
-def is_cause(ended: RankExited) -> bool:
-    """Whether this exit settles the question, so that there is no need to wait for more evidence."""
-    return ended.returncode != 0 and not ended.signalled and not is_victim(ended)
+def _has_no_record(found: Evidence | None, has_ended: bool) -> bool:
+    """A rank that has destroyed its groups no longer knows of those in which it did nothing."""
+    return found is None or found.entered is None or (has_ended and not found.entered)
 
 
-def find_culprit(exits: Sequence[RankExited]) -> RankExited:
-    """`exits` are in the order heard, and at least one is a failure."""
-    others = [ended for ended in exits if not is_victim(ended)]
-    suspects = (
-        [ended for ended in others if is_cause(ended)],
-        # It left early, perhaps having caught its own error, while the others were still talking to it.
-        sorted((ended for ended in others if not ended.signalled), key=_just_raised, reverse=True),
-        # Still shutting down when we stopped it.
-        [ended for ended in others if _just_raised(ended)],
-        # The only one that never noticed anything: stuck, while its peers timed out.
-        others if len(others) == 1 and len(exits) > 2 else [],
-        [ended for ended in exits if ended.returncode != 0],
-    )
-    return next(group[0] for group in suspects if group)
+def _has_timed_out(said: RankExited, found: Evidence | None) -> bool:
+    """A rank that has lost a connection has also waited, but only for as long as the network held."""
+    unexplained = not wording.is_victim(said) and found is not None and found.waited >= _LONG_WAIT
+    return wording.has_timed_out(said) or unexplained
 
 
-def exit_status(ended: RankExited) -> int:
-    """As a shell would give it."""
-    return 128 - ended.returncode if ended.returncode < 0 else ended.returncode
+def _is_joining(found: Evidence | None, said: RankExited | None) -> bool:
+    """Every rank has to come to `init_process_group`, so whoever is elsewhere is holding it up."""
+    functions = [function for _, _, function in found.stack] if found else []
+    return "init_process_group" in functions or (said is not None and "in init_process_group" in said.err)

@@ -5,14 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from ..agent.processes import signal_name
 from ..hosts import fold, name_ranks
-from ..runs.events import Bug, Outcome, Problem, RankExited
+from ..runs.events import Blame, Bug, Outcome, Problem, RankExited
 from ..runs.folder import RunFolder
 from ..textfile import printable
-from . import hints, stacks, tracebacks
-
-_TRACEBACK_LINES, _LAST_LINES, _LINE_WIDTH = 30, 12, 500
+from . import accounts, hints, stacks, waits
 
 
 @dataclass(frozen=True)
@@ -44,6 +41,11 @@ def explain(outcome: Outcome, folder: RunFolder | None) -> Report:
     return Report(compose(body), compose(gist))
 
 
+def cause_of(attempt: Outcome) -> str:
+    """In one line."""
+    return printable(_account(attempt, None)[0] or attempt.reason)
+
+
 def _own_fault(bug: Bug) -> tuple[str, list[str], list[str]]:
     headline = f"internal error in {bug.where}, so the run was stopped"
     plea = "This is a bug in sshlaunch, and no fault of your script or your hosts. Please report it with this text"
@@ -53,7 +55,7 @@ def _own_fault(bug: Bug) -> tuple[str, list[str], list[str]]:
 
 def _history(outcome: Outcome, folder: RunFolder) -> list[str]:
     lines = [
-        f"  {folder.attempt(number).name}: {_account(attempt, folder)[0] or attempt.reason}"
+        f"  {folder.attempt(number).name}: {cause_of(attempt)}"
         for number, attempt in enumerate(outcome.attempts)
     ]
     return [
@@ -65,16 +67,14 @@ def _history(outcome: Outcome, folder: RunFolder) -> list[str]:
 def _account(outcome: Outcome, folder: RunFolder | None) -> tuple[str, list[str], list[str]]:
     """The headline, the lines below it, and the gist of those."""
     logs = [f"logs: {folder.path}"] if folder and outcome.plan else []
-    if outcome.culprit is not None:
-        headline, body, gist = _blame(outcome, outcome.culprit, folder)
-    elif outcome.reason == "hung":
-        places = stacks.describe(outcome.stacks)
-        hint = hints.for_hang(" ".join(frame[0] for stack in outcome.stacks.values() for frame in stack))
-        headline, gist = f"the job hung: {outcome.cause}", places[:1]
-        body = [*places, "", *([f"hint: {hint}"] if hint else []), *logs]
+    if outcome.reason == "hung":
+        headline, body, gist = _hang(outcome, folder)
+        body += logs
+    elif outcome.blame is not None:
+        headline, body, gist = _failure(outcome, outcome.blame, folder)
     elif outcome.problems or outcome.reason == "failed":
         failed = [
-            Problem(ended.host, _how(ended))
+            Problem(ended.host, accounts.how(ended))
             for ended in outcome.exits
             if ended.returncode and not ended.signalled
         ]
@@ -106,55 +106,60 @@ def table(problems: Iterable[Problem]) -> list[str]:
     ]
 
 
-def _blame(
-    outcome: Outcome, culprit: RankExited, folder: RunFolder | None
-) -> tuple[str, list[str], list[str]]:
+def _hang(outcome: Outcome, folder: RunFolder | None) -> tuple[str, list[str], list[str]]:
     assert outcome.plan is not None
-    python = next(node.python for node in outcome.plan.nodes if node.host.label == culprit.host)
-    stream, traceback = tracebacks.own_traceback(culprit.out, culprit.err)
-    lines = traceback or tracebacks.clean_lines(getattr(culprit, stream))
-    lines = [
-        line[:_LINE_WIDTH]
-        for line in lines
-        if line.strip() and not hints.EXIT_NOISE.search(line[:_LINE_WIDTH])
+    blame, evidence, hosts = outcome.blame, outcome.evidence, outcome.plan.hosts
+    alive = {rank: found for rank, found in evidence.items() if found.alive}
+    verdict = [accounts.headline(blame, hosts, outcome.exits, evidence)] if blame else []
+    summary, *frames = stacks.describe(alive) or [""]
+    body = [*verdict, *(waits.describe_chain(evidence, hosts) if blame else []), summary, *frames, ""]
+    if blame is not None and blame.kind in ("left", "failed"):
+        body += _quote(
+            outcome, next((one for one in outcome.exits if one.rank == blame.ranks[0]), None), folder
+        )[0][1:]
+    hint = hints.for_hang(evidence)
+    return f"the job hung: {outcome.cause}", body + ([f"hint: {hint}"] if hint else []), [*verdict, summary]
+
+
+def _failure(outcome: Outcome, blame: Blame, folder: RunFolder | None) -> tuple[str, list[str], list[str]]:
+    assert outcome.plan is not None
+    evidence, exits, hosts = outcome.evidence, outcome.exits, outcome.plan.hosts
+    headline = accounts.headline(blame, hosts, exits, evidence)
+    after = accounts.aftermath(exits, blame.ranks) if blame.certain else []
+    if blame.certain and blame.kind in ("failed", "left"):
+        body, gist = _quote(outcome, outcome.culprit, folder)
+        return headline, body + after, gist
+    chain = waits.describe_chain(evidence, hosts) if blame.kind != "mismatch" else []
+    shown = accounts.suspects_alive(blame, evidence) or [rank for rank in evidence if evidence[rank].alive]
+    body = [*chain, *stacks.describe({rank: evidence[rank] for rank in shown})[1:]]
+    first = next((ended for ended in exits if ended.returncode and not ended.signalled), None)
+    if first is None:
+        return headline, body + after, chain
+    quoted, gist = _quote(outcome, first, folder)
+    ended = f"rank {first.rank} on {first.host} was the first to exit, and {accounts.how(first)}"
+    # A rank that only waited has little to say, unless it is all that there is.
+    body += [
+        "",
+        ended + ":",
+        *([f"  {line}" for line in gist[:1] if line] + quoted[-1:] if blame.certain else quoted),
     ]
-    shown = _shortened(lines) if traceback else lines[-_LAST_LINES:]
-    hint = hints.for_failure(culprit, python)
-    advice = [f"hint: {hint}"] if hint else []
-    log = [f"log: {folder.log(culprit.attempt, culprit.rank, stream)}"] if folder else []
-    body = ["", *(f"  {line}" for line in shown or ["(it wrote nothing)"]), "", *advice, *log]
-    error = tracebacks.root_error(traceback).split("\n")[:1]
-    error += shown[-1:] if shown[-1:] != error else []
-    headline = f"rank {culprit.rank} on {culprit.host} {_how(culprit)}"
-    return headline, body + _aftermath(outcome, culprit), error + advice + log
+    hint = hints.for_hang(evidence)
+    return headline, body + ([f"hint: {hint}"] if hint else []), chain + gist[:1]
 
 
-def _shortened(lines: list[str]) -> list[str]:
-    """Keep where the first error began, that error itself, and the last lines, which may tell of another."""
-    lines = [line for line in lines if line.strip(" ^~")]
-    if len(lines) <= _TRACEBACK_LINES:
-        return lines
-    error = next((index for index, line in enumerate(lines) if index and not line[0].isspace()), len(lines))
-    kept = {*range(7), *range(error - 12, error + 5), *range(len(lines) - 4, len(lines))}
-    return [
-        line if index in kept else "  ..." for index, line in enumerate(lines) if {index, index - 1} & kept
+def _quote(
+    outcome: Outcome, ended: RankExited | None, folder: RunFolder | None
+) -> tuple[list[str], list[str]]:
+    """A rank's last words, with a hint and the path of its log; and the gist of those."""
+    if ended is None or outcome.plan is None:
+        return [], []
+    stream, shown, error = accounts.last_words(ended)
+    hint = hints.for_failure(
+        ended, next(node.python for node in outcome.plan.nodes if node.host.label == ended.host)
+    )
+    notes = [f"hint: {hint}"] if hint else []
+    notes += [f"log: {folder.log(ended.attempt, ended.rank, stream)}"] if folder else []
+    return ["", *(f"  {line}" for line in shown or ["(it wrote nothing)"]), "", *notes], [
+        *filter(None, error),
+        *notes,
     ]
-
-
-def _aftermath(outcome: Outcome, culprit: RankExited) -> list[str]:
-    others = [ended for ended in outcome.exits if ended.rank != culprit.rank]
-    fell = [ended.rank for ended in others if ended.returncode and not ended.signalled]
-    stopped = [ended.rank for ended in others if ended.signalled]
-    parts = [f"{name_ranks(fell)} also failed"] if fell else []
-    parts += [f"{name_ranks(stopped)} {'were' if len(stopped) > 1 else 'was'} stopped"] if stopped else []
-    return [f"after it: {'; '.join(parts)}"] if parts else []
-
-
-def _how(ended: RankExited) -> str:
-    if ended.signalled:
-        return "was still running when the others lost it"
-    if ended.returncode == 0:
-        return "exited with code 0 while other ranks still needed it"
-    if ended.returncode > 0:
-        return f"failed with exit code {ended.returncode}"
-    return f"was killed by {signal_name(-ended.returncode)}"

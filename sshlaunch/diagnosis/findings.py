@@ -118,8 +118,8 @@ def blamed(outcome: Outcome) -> list[str]:
         return list(dict.fromkeys(problem.host for problem in outcome.problems))
     # The script is a straight line, so those who are least far along it hold up the rest.
     progress = {
-        rank: [line for file, line, _ in reversed(stack) if file.endswith("all_reduce.py")][1:2]
-        for rank, stack in outcome.stacks.items()
+        rank: [line for file, line, _ in reversed(found.stack) if file.endswith("all_reduce.py")][1:2]
+        for rank, found in outcome.evidence.items()
     }
     last = [rank for rank, line in progress.items() if line == min(progress.values())]
     hosts = outcome.plan.hosts

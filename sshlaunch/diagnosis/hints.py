@@ -4,18 +4,26 @@ from __future__ import annotations
 
 import re
 import signal
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
+from ..agent.evidence import Evidence
 from ..runs.events import RankExited
 
-# What torch's C++ side logs as a process with a live group exits. It follows the traceback, and adds nothing.
-EXIT_NOISE = re.compile(r"\[?W\d{3,4} .*(destroy_process_group|ProcessGroup|socket\.cpp)")
+# Lines that add nothing: what torch's C++ side logs as a process with a live group exits, its C++ frames, and
+# faulthandler's list of modules.
+NOISE = re.compile(
+    r"\[?W\d{3,4} .*(destroy_process_group|ProcessGroup|socket\.cpp)"
+    r"|^(frame #\d|Exception raised from |Extension modules: )"
+)
+STALL = (
+    "`sshlaunch stacks` shows every frame. To have a stalled job stopped or restarted, add --stall-timeout"
+)
 
 
 @dataclass(frozen=True)
 class Hint:
-    """`advice` may name {python}, {shm} and the pattern's groups. `when` is a further condition."""
+    """`advice` may name {python}, {shm}, {files} and the pattern's groups. `when` is a further condition."""
 
     pattern: str
     advice: str
@@ -109,34 +117,97 @@ FAILURES = (
         "NCCL could not connect between hosts. Name the network with --interface; --nccl-info shows what it chose",
     ),
     Hint(
-        r"Watchdog caught collective operation timeout",
-        "some rank never joined a collective. --hang-timeout shows where each rank is",
+        r"Watchdog caught collective operation timeout|Operation timed out after \d+ ms",
+        "some rank never joined a collective. --stall-timeout names it sooner, and shows where each rank is",
+    ),
+    Hint(
+        r"op\.preamble\.length <= op\.nbytes",
+        "the ranks gave one collective tensors of different sizes. TORCH_DISTRIBUTED_DEBUG=DETAIL shows each rank's",
+    ),
+    # What works by hand, and not under a launcher.
+    Hint(
+        r"Too many open files|received 0 items of ancdata",
+        "over SSH, this host allows {files}. Raise that with --setup 'ulimit -n $(ulimit -Hn)'",
+    ),
+    Hint(
+        r"can't start new thread|pthread_create failed|BlockingIOError: \[Errno 11\] Resource temp",
+        "the host allows no more threads or processes. See `sshlaunch exec 'ulimit -u'`, or use fewer workers",
+    ),
+    Hint(
+        r"EOFError: EOF when reading a line|No such device or address: '/dev/tty'|Inappropriate ioctl for device"
+        r"|api_key not configured \(no-tty\)|getpass\.py.*\n(.*\n){0,3}EOFError",
+        "ranks have no terminal and no input. Pass the answer as an argument, or with --env",
+    ),
+    Hint(
+        r"in (set_trace|trace_dispatch)\n(.*\n){0,8}bdb\.BdbQuit",
+        "pdb was told to quit, or had no input. In a rank, use breakpoint() rather than pdb.set_trace()",
+    ),
+    Hint(
+        r"no \$DISPLAY|could(n't| not) connect to display|cannot connect to X server",
+        "ranks have no display. Draw to files instead, as with --env MPLBACKEND=Agg",
+    ),
+    Hint(
+        r"""in __getitem__\n(.*\n){0,2}KeyError: '(?P<name>[A-Z][A-Z0-9_]+)'\s*\Z""",
+        "a login over SSH lacks the variable {name}. Forward yours with --env {name}",
+    ),
+    Hint(
+        r"in _execute_child\n(.*\n){0,2}FileNotFoundError: .*: '(?P<program>[^/']+)'",
+        "{program} is not on the PATH of a login over SSH. Extend that, or load its module, with --setup",
+    ),
+    Hint(
+        r"(?P<library>lib[\w.+-]+): cannot open shared object file",
+        "a login over SSH does not find {library}. Forward --env LD_LIBRARY_PATH, or load its module with --setup",
+    ),
+    Hint(
+        r"Unicode(En|De)codeError: '(ascii|latin-1)' codec",
+        "a login over SSH may have no UTF-8 locale. Add --env PYTHONUTF8=1",
+    ),
+    Hint(
+        r"Address already in use|EADDRINUSE",
+        "every rank of a host has tried to open the same port, or another job has it. Open it in one rank only",
     ),
     Hint(r"nccl(System|Internal|Unhandled\w*)Error", "run again with --nccl-info to see NCCL's own reason"),
 )
 
-# Matched against the files in a hung job's stacks.
+# Matched against the files and functions in the stacks of ranks that are stuck.
 HANGS = (
     Hint(
         r"file_baton\.py",
         "a rank waits for a lock under ~/.cache/torch_extensions. If no other rank is compiling, "
         "a build that was stopped left it: delete the file named `lock` there",
     ),
+    Hint(
+        r"_create_c10d_store .*_tcp_rendezvous_handler",
+        "the script opens its own store with tcp://, and under torchrun rank 0 does not listen there. "
+        'Use init_method="env://", or --launcher direct',
+    ),
 )
 
 
 def for_failure(ended: RankExited, python: str) -> str | None:
     # NCCL writes its warnings to standard output. What is far from the end may have been survived.
-    lines = [*ended.out.splitlines()[-20:], *ended.err.splitlines()[-60:]]
-    lines = [line for line in lines if not EXIT_NOISE.search(line[:500])]
+    lines = [
+        *ended.out.splitlines()[-20:],
+        *[line for line in ended.err.splitlines() if not NOISE.search(line[:500])][-60:],
+    ]
     evidence = "\n".join(line[:500] for line in lines)
     shm = "" if ended.shm is None else f"{ended.shm[1] >> 20} of {ended.shm[0] >> 20} MiB free"
+    files = (
+        "only so many open files"
+        if ended.open_files is None
+        else "{:,} open files, and up to {:,} on request".format(*ended.open_files)
+    )
     for hint in FAILURES:
         match = re.search(hint.pattern, evidence)
         if match and hint.when(ended):
-            return hint.advice.format(python=python, shm=shm, **match.groupdict())
+            return hint.advice.format(python=python, shm=shm, files=files, **match.groupdict())
     return None
 
 
-def for_hang(files: str) -> str | None:
-    return next((hint.advice for hint in HANGS if re.search(hint.pattern, files)), None)
+def for_hang(evidence: Mapping[int, Evidence]) -> str | None:
+    stacks = {
+        " ".join(f"{file} {function}" for file, _, function in found.stack) for found in evidence.values()
+    }
+    return next(
+        (hint.advice for hint in HANGS if any(re.search(hint.pattern, text) for text in stacks)), None
+    )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 
 # torch puts this before each line of an uncaught exception once the process group is up.
@@ -9,6 +10,9 @@ _RANK_PREFIX = re.compile(r"^\[rank\d+\]: ?", re.MULTILINE)
 _START = "Traceback (most recent call last):"
 _JOINTS = ("During handling of the above exception", "The above exception was the direct cause")
 _ASIDE = "Exception ignored"
+# How torch's C++ side begins its log lines and its last words, and how faulthandler begins.
+_FROM_C = re.compile(r"\[[EWF]\d* |terminate called|Fatal Python error")
+_CRASH = "Fatal Python error: "
 
 
 def clean_lines(text: str) -> list[str]:
@@ -41,8 +45,18 @@ def own_traceback(out: str, err: str) -> tuple[str, list[str]]:
 
 def lines_after(traceback: list[str]) -> int:
     """How much follows the last frame. A lot means that the rank caught this error, and went on."""
+    # A watchdog that aborts a rank which has raised and then hung is no sign of going on.
+    traceback = list(itertools.takewhile(lambda line: not _FROM_C.match(line), traceback))
     frames = [index for index, line in enumerate(traceback) if line.startswith('  File "')]
     return sum(bool(line.strip()) for line in traceback[frames[-1] if frames else 0 :])
+
+
+def split_crash(lines: list[str]) -> tuple[list[str], list[str]]:
+    """What the rank wrote, and then where faulthandler says that it crashed."""
+    start = next(
+        (index for index in reversed(range(len(lines))) if lines[index].startswith(_CRASH)), len(lines)
+    )
+    return lines[:start], lines[start:]
 
 
 def root_error(traceback: list[str]) -> str:

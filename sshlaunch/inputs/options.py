@@ -53,12 +53,16 @@ class Option(Field):
 
     def checked(self, value: object, name: str) -> object:
         """None stands for the default."""
-        try:
-            return self.default if value is None or value is self.default else self.check(value)
-        except ValueError as error:
-            # What is given to --env may be a secret.
-            got = "" if self.long_flag == "--env" else f", got {value!r:.200}"
-            raise InputError(f"{name}: expected {error}{got}") from None
+        return self.default if value is None or value is self.default else checked(name, self.check, value)
+
+
+def checked(name: str, check: Check, value: object) -> Any:
+    try:
+        return check(value)
+    except ValueError as error:
+        # What is given to --env may be a secret.
+        got = "" if name == "--env" else f", got {value!r:.200}"
+        raise InputError(f"{name}: expected {error}{got}") from None
 
 
 def option(default: _T, group: str, check: Check, usage: str, text: str, *, repeat: bool = False) -> _T:

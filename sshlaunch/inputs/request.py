@@ -36,6 +36,8 @@ class Request(Generic[_Spec_co]):
     copy: str
     layers: variables.Layers
     notes: tuple[Note, ...]
+    # Whether the agents keep looking at the ranks, for stalls and stragglers.
+    sampling: bool
 
     @property
     def pool(self) -> ResourcePool:
@@ -80,7 +82,10 @@ def read_request(spec: _S, more_env_files: tuple[str, ...] = ()) -> Request[_S]:
     notes += [("info", selection.note)] if selection.note else []
     notes += [("info", f"reading variables from {path}") for path in more_env_files]
     folder = _current_folder()
-    return Request(spec, selection, folder, copy_folder(folder), layers, tuple(notes))
+    sampling = isinstance(spec, JobSpec) and (
+        os.environ.get("SSHLAUNCH_WATCH") != "0" or bool(spec.stall_timeout)
+    )
+    return Request(spec, selection, folder, copy_folder(folder), layers, tuple(notes), sampling)
 
 
 def read_job(spec: JobSpec, script_source: str | None = None) -> JobRequest:

@@ -19,6 +19,8 @@ _COMMANDS = {
     "pull": "get fetch download collect",
     "ps": "ls list status jobs runs queue",
     "logs": "log tail follow attach watch output",
+    "top": "htop nvitop monitor",
+    "debug": "pdb",
     "stacks": "stack trace dump",
     "stop": "kill cancel abort terminate down",
 }

@@ -131,7 +131,9 @@ class JobOptions(GroupSpec):
     max_restarts: int = option(0, SUPERVISION, integer(0, 10**6), "--max-restarts N",
         "restart all ranks after a failure; hosts beyond --num-nodes stand by as spares")
     hang_timeout: float | None = option(None, SUPERVISION, seconds(0.1), "--hang-timeout SECONDS",
-        "when no rank has written for this long, show their stacks and stop")
+        "stop when no rank has written or finished a collective for this long")
+    stall_timeout: float | None = option(None, SUPERVISION, seconds(0.1), "--stall-timeout SECONDS",
+        "stop when a rank has waited this long in one collective")
 
     show_ranks: str | Sequence[int] = option((), OUTPUT, text, "--show-ranks LIST",
         "whose output to show: all, or 0,4-7. Logs keep everything", repeat=True)

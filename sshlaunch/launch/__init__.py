@@ -39,6 +39,7 @@ def start_job(
         "args": stored_arguments(request.args),
         "launcher": "direct" if spec.preload and LAUNCHERS[spec.launcher].uses_torchrun else spec.launcher,
         "hosts": list(request.pool),
+        "spares": [host.label for host in request.selection.spares],
     }
     style = Style(shown_ranks=frozenset() if on_up else request.shown_ranks)
     return Run(request, functools.partial(run_job, request, hooks or JobHooks()), about, style, on_up)

@@ -71,7 +71,7 @@ def make_plan(
     ]
     spec = request.spec
     # The hook shows in PYTHONPATH until a Python removes it, so other programs get it only when it is needed.
-    hook = not spec.no_python or spec.hang_timeout is not None
+    hook = not spec.no_python or bool(spec.hang_timeout or spec.stall_timeout)
     return Plan(tuple(nodes), rendezvous, attempt, hook, request.selection.layout is not None)
 
 

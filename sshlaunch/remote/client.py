@@ -22,7 +22,14 @@ from .connection import Connection, Dial
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
 # What an agent tells without being asked.
-News = protocol.AttemptNews | protocol.Output | protocol.Terminated | ConnectionLost
+News = (
+    protocol.AttemptNews
+    | protocol.Output
+    | protocol.Samples
+    | protocol.Prompt
+    | protocol.Terminated
+    | ConnectionLost
+)
 
 
 class AgentClient:

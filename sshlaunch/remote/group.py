@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import functools
+import itertools
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from typing import TypeVar
 
@@ -228,11 +229,11 @@ class AgentGroup:
     async def _beat(self) -> None:
         timeout = self.request.spec.lost_timeout
         interval = protocol.beat_interval(timeout)
-        while True:
+        for number in itertools.count(1):
             await asyncio.sleep(interval)
             clients = self.alive
             for client in clients:
-                client.send(protocol.Beat())
+                client.send(protocol.Beat(round=number if self.request.sampling else None))
                 # Counted in beats, so time that this process spent frozen is not held against the host.
                 client.silence += interval
             before, self.silent = (

@@ -20,6 +20,7 @@ _HOST_COLOURS = ("36", "32", "35", "34", "33", "96", "92", "95", "94", "93")
 _LEVELS = {"verbose": 0, "info": 1, "warning": 2}
 # Outside a terminal, how often an unfinished line, such as a progress bar, is shown.
 _SNAPSHOT_INTERVAL = 10.0
+_BACKLOG = 1 << 20
 
 
 @dataclass
@@ -106,6 +107,18 @@ class Console:
             self._out.write(b"", lines)
             self.drain()
 
+    def show_lines(self, rank: int, host: str, lines: bytes, stamp: str) -> None:
+        """Whole lines of either of a rank's streams, on standard output."""
+        self._out.write(self._out.styled(stamp, "2") + self._prefix(self._out, rank, host), lines)
+        if self._out.outlet.backlog > _BACKLOG:
+            self.drain()
+
+    def _prefix(self, screen: Screen, rank: int, host: str) -> bytes:
+        return (
+            screen.styled(f"[{host}]" if self.style.by_host else f"[{host}:{rank}]", self._colour(host))
+            + b" "
+        )
+
     def drain(self) -> None:
         for screen in self._screens:
             screen.outlet.drain(lambda: self.impatient)
@@ -167,8 +180,7 @@ class Console:
         key = (event.rank, event.stream)
         if key not in self._sources:
             screen = self._out if event.stream == "out" else self._err
-            name = event.host if self.style.by_host else f"{event.host}:{event.rank}"
-            self._sources[key] = _Source(screen, screen.styled(f"[{name}]", self._colour(event.host)) + b" ")
+            self._sources[key] = _Source(screen, self._prefix(screen, event.rank, event.host))
         source = self._sources[key]
         other = self._sources.get((event.rank, "err" if event.stream == "out" else "out"))
         # Output on one stream ends a bar on the other, unless its newline may lead to an inner bar.

@@ -28,7 +28,7 @@ class Outlet:
         self.skipped = False
         self._queue: collections.deque[tuple[bytes, Callable[[], None] | None]] = collections.deque()
         self._changed = threading.Condition()
-        self._backlog = 0
+        self.backlog = 0
         self._written = 0
         self._throttling = True
         self.broken = stream is None
@@ -45,11 +45,11 @@ class Outlet:
             if taken is not None and not (data and self._throttling):
                 taken()
                 taken = None
-                if data and self._backlog > _BACKLOG:
+                if data and self.backlog > _BACKLOG:
                     self.skipped = True
                     return
             if data:
-                self._backlog += len(data)
+                self.backlog += len(data)
                 self._queue.append((data, taken))
                 self._changed.notify_all()
 
@@ -97,7 +97,7 @@ class Outlet:
             self.broken |= not written
             with self._changed:
                 _, taken = self._queue.popleft()
-                self._backlog -= len(data)
+                self.backlog -= len(data)
                 if taken is not None:
                     taken()
                 if not self._queue:

@@ -19,13 +19,13 @@ _BLOCK = 256 * 1024
 _POLL = 0.1
 
 
-def replay(run: StoredRun, console: Console, *, follow: bool) -> StoredRun:
-    """Returns the run as it was when the last of its logs had been shown."""
+def replay(run: StoredRun, console: Console, *, follow: bool, only: int | None = None) -> StoredRun:
+    """Returns the run as it was when the last of its logs had been shown. `only` is an attempt's number."""
     offsets: dict[Path, int] = {}
     current = 0
 
     def show_logs() -> None:
-        for attempt in run.record["attempts"][current : current + 1]:
+        for attempt in run.record["attempts"][current : current + 1] if only in (None, current) else ():
             for rank, stream in itertools.product(attempt["ranks"], ("out", "err")):
                 _show_new(run, current, rank["rank"], rank["host"], stream, offsets, console)
 
@@ -37,12 +37,14 @@ def replay(run: StoredRun, console: Console, *, follow: bool) -> StoredRun:
                 show_logs()
                 console.flush()
                 current += 1
+            elif only is not None:
+                continue
             elif event.get("event") == "notice":
                 console.handle(events.Notice(event["level"], event["text"]))
             elif event.get("event") == "restarting":
                 console.say(event["report"])
         show_logs()
-        if not (follow and run.live) or console.has_no_reader:
+        if not (follow and run.live) or (only is not None and current > only) or console.has_no_reader:
             # On a full disk, the events may stop before the logs do.
             while (current := current + 1) < len(run.record["attempts"]):
                 console.flush()

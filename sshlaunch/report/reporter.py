@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from ..diagnosis.explain import Report, explain
+from ..diagnosis.explain import Report, cause_of, explain
 from ..runs import events
 from ..runs.background import Background
 from ..runs.folder import RunFolder
@@ -42,7 +42,7 @@ class Reporter:
         self._queue: queue.SimpleQueue[tuple[events.Event, Callable[[], None] | None] | None] = (
             queue.SimpleQueue()
         )
-        self._recorder = None if folder is None else Recorder(folder, about, self._warn)
+        self._recorder = None if folder is None else Recorder(folder, about, self._warn, cause_of)
         # Why `ps` will not list the run.
         self.unlisted = None if self._recorder is None else self._recorder.create()
         self._thread = background.thread("report", self._run)

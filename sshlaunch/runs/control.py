@@ -1,4 +1,4 @@
-"""The socket on which a live run takes orders from `sshlaunch stop` and `sshlaunch stacks`.
+"""The socket on which a live run takes orders from commands such as `sshlaunch stop`.
 
 It is also the sign of life: only a running supervisor answers, whatever has become of its pid. It lies in a
 folder that only its owner can enter.
@@ -30,27 +30,33 @@ def listening(path: Path) -> Iterator[socket.socket]:
                 path.unlink()
 
 
+@contextlib.contextmanager
+def connected(path: Path, timeout: float | None = None) -> Iterator[socket.socket]:
+    with socket.socket(socket.AF_UNIX) as line:
+        line.settimeout(timeout)
+        with _short(path) as address:
+            line.connect(address)
+        yield line
+
+
 def call(path: Path, order: str = "", timeout: float = 10) -> bytes | None:
     """The supervisor's answer, or None if there is no supervisor. With no order, only find out which.
 
     Raises TimeoutError if it is there and does not answer the order.
     """
-    with socket.socket(socket.AF_UNIX) as line:
-        line.settimeout(timeout)
-        try:
-            with _short(path) as address:
-                line.connect(address)
+    try:
+        with connected(path, timeout) as line:
             if not order:
                 return b""
             line.sendall(order.encode() + b"\n")
             return b"".join(iter(lambda: line.recv(65536), b""))
-        except BlockingIOError:
-            # Its queue of callers is full.
-            if order:
-                raise TimeoutError from None
-            return b""
-        except (FileNotFoundError, ConnectionError):
-            return None
+    except BlockingIOError:
+        # Its queue of callers is full.
+        if order:
+            raise TimeoutError from None
+        return b""
+    except (FileNotFoundError, ConnectionError):
+        return None
 
 
 @contextlib.contextmanager

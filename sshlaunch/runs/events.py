@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
-from ..agent.stacks import Stack as Stack
+from ..agent.evidence import Evidence
 from ..plan.plan import Plan
 
 Reason = Literal["succeeded", "failed", "stopped", "unreachable", "unfit", "lost", "hung", "internal"]
@@ -72,6 +72,8 @@ class RankExited:
     oom_killed: bool = False
     # The size of /dev/shm and its free space, in bytes.
     shm: tuple[int, int] | None = None
+    # The soft and the hard limit.
+    open_files: tuple[int, int] | None = None
 
 
 @dataclass(frozen=True)
@@ -99,6 +101,46 @@ class HostReplaced:
 
 
 @dataclass(frozen=True)
+class Stalled:
+    attempt: int
+    waiting: tuple[int, ...]
+    suspects: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Straggling:
+    """The rank is last in `share` of the collectives, and costs the job the share `cost` of its time."""
+
+    attempt: int
+    rank: int
+    host: str
+    share: float
+    cost: float
+    seconds_per_step: float | None
+
+    def __str__(self) -> str:
+        seconds = self.seconds_per_step
+        cost = f"{self.cost:.0%} of the time" if seconds is None else f"{seconds * 1000:,.0f} ms a step"
+        return f"rank {self.rank} on {self.host} is last in {self.share:.0%} of collectives, {cost}"
+
+
+@dataclass(frozen=True)
+class AtBreakpoint:
+    attempt: int
+    rank: int
+    host: str
+
+
+@dataclass(frozen=True)
+class Blame:
+    """Unless it is `certain`, the ranks are only suspects, and there may be none."""
+
+    kind: Literal["failed", "left", "stuck", "mismatch", "unknown"]
+    ranks: tuple[int, ...]
+    certain: bool
+
+
+@dataclass(frozen=True)
 class Problem:
     host: str
     text: str
@@ -121,9 +163,12 @@ class Outcome:
     plan: Plan | None = None
     # In the order in which the supervisor heard of them.
     exits: tuple[RankExited, ...] = ()
+    # The first of the ranks at fault, where that is certain.
     culprit: RankExited | None = None
     problems: tuple[Problem, ...] = ()
-    stacks: Mapping[int, Stack] = field(default_factory=dict)
+    # What the ranks said of themselves just before they were stopped.
+    evidence: Mapping[int, Evidence] = field(default_factory=dict)
+    blame: Blame | None = None
     # Hosts that may still run something of the job.
     unclean: tuple[Problem, ...] = ()
     # The ranks that got SIGKILL because their grace was over.
@@ -147,7 +192,8 @@ class Restarting:
     outcome: Outcome
 
 
-HostEvent = HostSilent | HostAnswering | ConnectionLost | HostReplaced
+# These go into events.jsonl just as they are.
+PlainEvent = HostSilent | HostAnswering | ConnectionLost | HostReplaced | Stalled | Straggling | AtBreakpoint
 Event = (
     StateChanged
     | Progress
@@ -158,7 +204,7 @@ Event = (
     | RankExited
     | AttemptEnded
     | Restarting
-    | HostEvent
+    | PlainEvent
 )
 
 

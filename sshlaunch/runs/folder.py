@@ -42,6 +42,9 @@ class RunFolder:
     def attempt(self, attempt: int) -> Path:
         return self.path / f"attempt-{attempt}"
 
+    def line_index(self, attempt: int) -> Path:
+        return self.attempt(attempt) / "lines.index"
+
     def log(self, attempt: int, rank: int, stream: str) -> Path:
         return self.attempt(attempt) / f"rank-{rank}.{stream}"
 

@@ -7,8 +7,10 @@ import datetime
 import errno
 import json
 import os
+import re
 import shutil
 import socket
+import time
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -19,14 +21,9 @@ from ..inputs.secrets import shown_environment
 from ..plan.plan import Plan
 from . import events
 from .folder import RunFolder, index_folder
+from .line_index import LineIndexer
 
 FORMAT = 1
-_HOST_EVENTS = {
-    events.HostSilent: "host_silent",
-    events.HostAnswering: "host_answering",
-    events.ConnectionLost: "connection_lost",
-    events.HostReplaced: "host_replaced",
-}
 _OPEN_FILES = 64
 _RESERVE = 256 * 1024
 
@@ -34,7 +31,15 @@ _RESERVE = 256 * 1024
 class Recorder:
     """Trouble with the disk costs one warning and the rest of the logs, never the job."""
 
-    def __init__(self, folder: RunFolder, about: Mapping[str, Any], warn: Callable[[str], None]) -> None:
+    def __init__(
+        self,
+        folder: RunFolder,
+        about: Mapping[str, Any],
+        warn: Callable[[str], None],
+        cause_of: Callable[[events.Outcome], str],
+    ) -> None:
+        self._cause_of = cause_of
+        self._index = LineIndexer()
         self._folder = folder
         self._warn = warn
         self._failure: OSError | None = None
@@ -55,6 +60,7 @@ class Recorder:
             "reason": None,
             "returncode": None,
             "culprit": None,
+            "suspects": [],
             "killed": [],
             "report": None,
             "attempts": [],
@@ -91,6 +97,9 @@ class Recorder:
     def handle(self, event: events.Event) -> None:
         if isinstance(event, events.Output):
             self._append(self._folder.log(event.attempt, event.rank, event.stream), event.data)
+            entry = self._index.note(event, time.time())
+            if entry:
+                self._append(self._folder.line_index(event.attempt), entry)
         elif isinstance(event, events.StateChanged):
             self._record["state"] = event.state
             self.log("state", state=event.state)
@@ -108,10 +117,10 @@ class Recorder:
             self.log("rank_exited", **fields, returncode=event.returncode)
         elif isinstance(event, events.AttemptEnded):
             attempt = self._record["attempts"][-1]
-            attempt.update(_verdict(event.outcome))
+            attempt.update(_verdict(event.outcome), cause=self._cause_of(event.outcome), ended=_now())
             self.log("attempt_ended", attempt=attempt["attempt"], **_verdict(event.outcome))
-        elif isinstance(event, events.HostEvent):
-            self.log(_HOST_EVENTS[type(event)], **vars(event))
+        elif isinstance(event, events.PlainEvent):
+            self.log(re.sub("(?<=.)(?=[A-Z])", "_", type(event).__name__).lower(), **vars(event))
 
     def close(self, outcome: events.Outcome, report: str) -> None:
         self.log("run_ended", **_verdict(outcome))
@@ -141,11 +150,22 @@ class Recorder:
         ]
         attempt = {"attempt": plan.attempt, "nodes": nodes, "ranks": list(self._ranks.values())}
         self._record["attempts"].append(
-            {**attempt, "reason": None, "returncode": None, "culprit": None, "killed": []}
+            {
+                **attempt,
+                "reason": None,
+                "returncode": None,
+                "culprit": None,
+                "suspects": [],
+                "killed": [],
+                "cause": None,
+                "started": _now(),
+                "ended": None,
+            }
         )
         self.log("attempt_started", attempt=plan.attempt, world_size=plan.world_size)
         with self._guard():
             self._folder.attempt(plan.attempt).mkdir()
+            self._folder.line_index(plan.attempt).touch()
             for rank in self._ranks:
                 for stream in ("out", "err"):
                     self._folder.log(plan.attempt, rank, stream).touch()
@@ -206,10 +226,12 @@ class Recorder:
 
 def _verdict(outcome: events.Outcome) -> dict[str, Any]:
     culprit = outcome.culprit and {"rank": outcome.culprit.rank, "host": outcome.culprit.host}
+    suspects = outcome.blame.ranks if outcome.blame else ()
     return {
         "reason": outcome.reason,
         "returncode": outcome.returncode,
         "culprit": culprit,
+        "suspects": suspects,
         "killed": outcome.killed,
     }
 

@@ -33,6 +33,15 @@ class StoredRun:
     def live(self) -> bool:
         return self.status in ("running", "elsewhere")
 
+    def events(self, kind: str) -> list[dict[str, Any]]:
+        """Those of one kind. A full disk may have cut the last line short."""
+        found = []
+        with contextlib.suppress(OSError, ValueError), self.folder.events.open("rb") as file:
+            for line in file:
+                if f'"event": "{kind}"'.encode() in line:
+                    found.append(json.loads(line))
+        return found
+
     @classmethod
     def read(cls, folder: RunFolder) -> StoredRun:
         record = _record(folder)

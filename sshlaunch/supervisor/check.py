@@ -58,7 +58,7 @@ async def run_check(
     plan = make_plan(
         _as_script(request), place(request.selection, facts), facts, rendezvous, supervisor.run_id
     )
-    outcome, _ = await supervisor.watch(plan, spec.hang_timeout)
+    outcome, _ = await supervisor.watch(plan)
     if outcome.reason == "succeeded":
         timing = await agents.all(
             "checking", [agents.clients[hosts[0]]], lambda client: blobs.get(client, "timing.json")

@@ -37,7 +37,7 @@ async def run_exec(request: Request[ClusterSpec], command: str, supervisor: Supe
     if bad is not None and not places:
         return bad
     plan = command_plan(request, command, places)
-    outcome, _ = await supervisor.watch(plan, independent=True)
+    outcome, _ = await supervisor.watch(plan)
     if bad is None or outcome.reason == "stopped":
         return outcome
     return dataclasses.replace(

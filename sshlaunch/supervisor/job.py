@@ -53,7 +53,7 @@ async def run_job(request: JobRequest, hooks: JobHooks, supervisor: Supervisor) 
     while True:
         _announce(request, supervisor, plan)
         began = time.monotonic()
-        outcome, ended = await supervisor.watch(plan, spec.hang_timeout)
+        outcome, ended = await supervisor.watch(plan)
         if outcome.reason == "succeeded" or supervisor.is_ending or plan.attempt == spec.max_restarts:
             await hooks.collect(agents, outcome)
             return outcome

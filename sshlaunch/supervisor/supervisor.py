@@ -6,7 +6,6 @@ import asyncio
 import contextlib
 import dataclasses
 import functools
-import json
 import os
 import signal
 import socket
@@ -25,8 +24,10 @@ from ..runs.background import Background
 from ..runs.events import INTERNAL_ERROR, ConnectionLost, Emit, HostAnswering, HostSilent, Outcome
 from ..transport.prompts import Prompter
 from ..transport.stream import Lost
+from . import orders
+from .attempt.breakpoints import Breakpoints
 from .attempt.driver import Driver
-from .attempt.state import Heard, Signalled, State
+from .attempt.state import Signalled, State
 from .attempt.step import LAST_WORD
 
 # `timeout` signals both its child and the child's group. Within this time, that counts as one signal.
@@ -84,11 +85,11 @@ class Supervisor:
         """Safe from any thread and from a signal handler, at any time."""
         self._post(functools.partial(self._await_echo, number))
 
-    async def watch(
-        self, plan: Plan, hang_timeout: float | None = None, *, independent: bool = False
-    ) -> tuple[Outcome, State]:
+    async def watch(self, plan: Plan) -> tuple[Outcome, State]:
         """Run an attempt. Meanwhile signals go to its ranks, and at any other time they cancel the work."""
-        driver = self._driver = Driver(self.agents, plan, hang_timeout, independent)
+        driver = self._driver = Driver(
+            self.agents, plan, Breakpoints(self.agents, self.prompter, self.run_id)
+        )
         self.attempts.append(await driver.run())
         self._driver = None
         return self.attempts[-1], driver.state
@@ -126,25 +127,10 @@ class Supervisor:
         return Outcome("internal", INTERNAL_ERROR)
 
     def _on_caller(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        self._background.task("control", self._answer(reader, writer)).add_done_callback(
-            lambda _: writer.close()
+        answer = orders.answer(
+            reader, writer, self._driver, lambda grace: self._interrupt(Signalled(signal.SIGTERM, grace))
         )
-
-    async def _answer(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        """An order is a line: `stacks`, or `stop` with a grace or without."""
-        try:
-            order, _, number = (await reader.readline()).decode().strip().partition(" ")
-            grace = float(number) if number else None
-        except (OSError, ValueError):
-            return
-        if order == "stop":
-            self._interrupt(Signalled(signal.SIGTERM, grace))
-            writer.write(b"stopping")
-        elif order == "stacks":
-            stacks = {} if self._driver is None else await self._driver.stacks()
-            writer.write(json.dumps(list(stacks.items())).encode())
-        with contextlib.suppress(OSError):
-            await writer.drain()
+        self._background.task("control", answer).add_done_callback(lambda _: writer.close())
 
     def _on_news(self, client: AgentClient, news: GroupNews) -> None:
         if isinstance(news, protocol.Terminated) and self._request.selection.managed:
@@ -157,10 +143,8 @@ class Supervisor:
         elif driver is None:
             if isinstance(news, protocol.Terminated):
                 client.fail(Lost("its agent was told to end"))
-        elif isinstance(news, protocol.Output):
-            driver.pass_on(client, news)
         else:
-            driver.tell(Heard(client.label, news))
+            driver.hear(client, news)
 
     def _post(self, callback: Callable[[], None]) -> None:
         with contextlib.suppress(RuntimeError):  # The run is over, and its loop closed.

@@ -22,8 +22,11 @@ import marshal, os
 path = [entry for entry in sys.path if entry]
 library = os.path.dirname(os.__file__)
 sys.path[:] = [library, os.path.join(library, "lib-dynload")] + path
-import errno, traceback, zlib
+import errno, gc, zlib
+# Imports make next to no garbage. The keeper turns the collector on again.
+gc.disable()
 def crashed(kind, error, frames):
+    import traceback
     # It is not our fault if the host lacks a module of the standard library, processes, memory or descriptors.
     lacking = issubclass(kind, ImportError) and not (error.name or "").startswith("sshlaunch")
     lacking |= kind is MemoryError
@@ -58,7 +61,7 @@ keeper.main(SETTINGS, sources)
 # Every Python since 3.4 reads strings and bytes in this version of the format.
 _MARSHAL_VERSION = 4
 # These are run as scripts, and never imported.
-_SCRIPTS = {"hook", "shim", "zygote"}
+_SCRIPTS = {"debugger", "shim", "zygote"}
 _packing = threading.Lock()
 
 

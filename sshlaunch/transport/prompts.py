@@ -10,7 +10,7 @@ import termios
 import threading
 from collections.abc import Callable, Iterator
 
-from ..textfile import printable
+from ..textfile import printable, printable_lines
 
 Hush = Callable[[], contextlib.AbstractContextManager[None]]
 
@@ -22,7 +22,7 @@ class Prompter:
         self._hush = hush
         self._lock = threading.RLock()
         self._secrets: dict[tuple[str, str], str | None] = {}
-        self._closed = False
+        self._muted = self._closed = False
         self.busy = False
 
     @property
@@ -54,13 +54,23 @@ class Prompter:
             with self._asking(), open("/dev/tty", "w") as terminal:
                 print(printable(text), file=terminal)
 
+    def converse(self, text: str, is_over: Callable[[], bool]) -> str | None:
+        """Show a debugger's prompt, and return the line typed. Even a run that is muted does: the user asked for it."""
+        with self._asking(), contextlib.suppress(OSError), open("/dev/tty", "r+b", buffering=0) as terminal:
+            terminal.write(os.fsencode(printable_lines(text)))
+            line = self._line(terminal.fileno(), lambda: self._closed or is_over())
+            if line is None:
+                terminal.write(b"\n")
+            return line
+        return None
+
     def mute(self) -> None:
         """Ask nothing more. Answers that were given still serve."""
-        self._closed = True
+        self._muted = True
 
     def close(self) -> None:
         """Give up an open question, and wait until the terminal is as it was."""
-        self.mute()
+        self._muted = self._closed = True
         with self._lock:
             self._secrets.clear()
 
@@ -74,7 +84,7 @@ class Prompter:
                 self.busy = False
 
     def _ask_secret(self, prompt: str) -> str | None:
-        program = None if self._closed else _askpass()
+        program = None if self._muted else _askpass()
         if program is None:
             shown = "\n".join(map(printable, prompt.splitlines()))
             return self._read(shown, echo=False) if has_terminal() else None
@@ -83,14 +93,14 @@ class Prompter:
             subprocess.Popen([program, prompt], stdin=subprocess.DEVNULL, stdout=subprocess.PIPE) as asker,
         ):
             assert asker.stdout is not None
-            answer = self._line(asker.stdout.fileno())
-            if self._closed:
+            answer = self._line(asker.stdout.fileno(), lambda: self._muted)
+            if self._muted:
                 asker.kill()
             return answer if asker.wait() == 0 else None
         return None
 
     def _read(self, prompt: str, *, echo: bool) -> str | None:
-        if self._closed:
+        if self._muted:
             return None
         # The terminal's window may be closed at any moment.
         with contextlib.suppress(OSError, termios.error), open("/dev/tty", "r+b", buffering=0) as terminal:
@@ -100,7 +110,7 @@ class Prompter:
             termios.tcsetattr(terminal, termios.TCSAFLUSH, [*before[:3], modes, *before[4:]])
             try:
                 terminal.write(os.fsencode(prompt))
-                answer = self._line(terminal.fileno())
+                answer = self._line(terminal.fileno(), lambda: self._muted)
                 if answer is None:
                     terminal.write(b"\n")
                 return answer
@@ -108,10 +118,10 @@ class Prompter:
                 termios.tcsetattr(terminal, termios.TCSANOW, before)
         return None
 
-    def _line(self, fd: int) -> str | None:
+    def _line(self, fd: int, give_up: Callable[[], bool]) -> str | None:
         poll = select.poll()
         poll.register(fd, select.POLLIN)
-        while not self._closed:
+        while not give_up():
             if poll.poll(50):
                 data = os.read(fd, 4096)
                 return os.fsdecode(data).partition("\n")[0].rstrip("\r") if data else None

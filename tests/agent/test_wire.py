@@ -71,7 +71,15 @@ def test_a_message_of_another_shape_or_direction_is_refused_without_showing_it(f
     assert "secret" not in str(caught.value)
 
 
-FUNCTIONS = [*serve.FUNCTIONS, serve.Agent.collect_stacks, serve.Agent.preload, serve.Agent.await_preload]
+FUNCTIONS = [
+    *serve.FUNCTIONS,
+    serve.Agent.examine,
+    serve.Agent.measure,
+    serve.Agent.step_length,
+    serve.Agent.count_collectives,
+    serve.Agent.preload,
+    serve.Agent.await_preload,
+]
 
 
 def test_no_two_functions_share_a_name():

@@ -8,6 +8,7 @@ from support import fakes
 from support.scripts import QUICK_TORCH
 
 from sshlaunch.agent import gpus
+from sshlaunch.agent.evidence import Evidence
 from sshlaunch.agent.protocol import Rank
 from sshlaunch.diagnosis import findings
 from sshlaunch.hosts import Host
@@ -134,16 +135,20 @@ def test_bus_bandwidth_is_as_nccl_tests_defines_it():
 
 def test_a_hang_is_blamed_on_the_host_that_is_furthest_behind():
     def at(line):
-        return (
-            ("/lib/torch.py", 5, "f"),
-            ("/tmp/all_reduce.py", line, "main"),
-            ("/tmp/all_reduce.py", 50, "<module>"),
+        return Evidence(
+            0,
+            True,
+            (
+                ("/lib/torch.py", 5, "f"),
+                ("/tmp/all_reduce.py", line, "main"),
+                ("/tmp/all_reduce.py", 50, "<module>"),
+            ),
         )
 
     nodes = tuple(
         Node(Host(name, name), rank, "", "", {}, (Rank(rank, [], {}),)) for rank, name in enumerate("abc")
     )
-    assert findings.blamed(Outcome("hung", 124, Plan(nodes), stacks={0: at(19), 1: at(11), 2: at(19)})) == [
+    assert findings.blamed(Outcome("hung", 124, Plan(nodes), evidence={0: at(19), 1: at(11), 2: at(19)})) == [
         "b"
     ]
-    assert findings.blamed(Outcome("hung", 124, Plan(nodes), stacks=dict.fromkeys(range(3), at(19)))) == []
+    assert findings.blamed(Outcome("hung", 124, Plan(nodes), evidence=dict.fromkeys(range(3), at(19)))) == []

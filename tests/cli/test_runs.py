@@ -209,7 +209,7 @@ def test_several_callers_at_once_all_get_whole_stacks(cluster, launch, script):
     socket_path = launch.runs_folder.parent / "control" / run.folder.name
     with ThreadPoolExecutor(12) as pool:
         answers = list(pool.map(lambda _: json.loads(control.call(socket_path, "stacks")), range(60)))
-    assert all([stack[-1][2] for _, stack in answer] == ["<module>"] * 3 for answer in answers)
+    assert all([stack[-1][2] for _, stack, _ in answer] == ["<module>"] * 3 for answer in answers)
     run.send(signal.SIGTERM)
     run.wait()
 

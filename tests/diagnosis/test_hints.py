@@ -21,6 +21,12 @@ from sshlaunch.runs.events import RankExited
         ("train.py: error: unrecognized arguments: --local_rank=0", "", "--local-rank-arg"),
         ("train.py: error: unrecognized arguments: -H hostfile", "", "-H went to the script"),
         ('  File "/a/run.sh", line 2\n    echo hi\n         ^^\nSyntaxError: invalid syntax', "", "--no-python"),
+        ("in __getitem__\n    raise KeyError(key) from None\nKeyError: 'DATA_DIR'", "", "--env DATA_DIR"),
+        ("ImportError: libcudnn.so.9: cannot open shared object file: No such file", "", "LD_LIBRARY_PATH"),
+        ("RuntimeError: can't start new thread", "", "ulimit -u"),
+        ("_tkinter.TclError: no display name and no $DISPLAY environment variable", "", "no display"),
+        ("UnicodeEncodeError: 'ascii' codec can't encode character", "", "PYTHONUTF8"),
+        ("OSError: [Errno 98] Address already in use", "", "one rank only"),
     ],
 )  # fmt: skip
 def test_a_known_message_gets_its_advice(err, out, advice):

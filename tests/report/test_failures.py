@@ -87,7 +87,7 @@ def test_the_report_has_rank_host_code_traceback_log_and_the_rest(cluster, launc
     ("code", "status", "text"),
     [
         ("print('last words'); raise SystemExit(7)", 7, r"exit code 7\n\n +last words\n\n +log: .*rank-0.out"),
-        ("import os; os.kill(os.getpid(), 11)", 139, r"killed by SIGSEGV\n\n +\(it wrote nothing\)"),
+        ("import ctypes\nctypes.string_at(0)", 139, r'killed by SIGSEGV.*train.py", line 2 in <module>'),
         ("import os; os.kill(os.getpid(), 9)", 137, r"killed by SIGKILL\n(?!.*memory)"),
         ("import os; os.kill(os.getpid(), 40)", 168, r"killed by signal 40"),
         ("def f(n): (lambda: f(n - 1) if n else 1 / 0)()\nf(20)", 1, r"<module>.*\.\.\..*ZeroDivisionError"),
@@ -99,13 +99,23 @@ def test_the_report_has_rank_host_code_traceback_log_and_the_rest(cluster, launc
          2, "hint: .*--hparams-style switch"),
         ("import argparse as a; p = a.ArgumentParser(); p.add_argument('--local_rank', required=True); p.parse_args()",
          2, "hint: .*--local-rank-arg underscore"),
+        ("[open(__file__) for _ in range(2000)]", 1,
+         r"hint: over SSH, this host allows 1,024 open files.*ulimit -n"),
+        ("input('Overwrite?')", 1, "hint: ranks have no terminal"),
+        ("import subprocess; subprocess.run(['nvcc-absent'])", 1, "hint: nvcc-absent is not on the PATH"),
+        ("import os; os.environ['DATA_DIR']", 1, "hint: .*--env DATA_DIR"),
     ],
-    ids=["exit", "segv", "kill", "realtime", "deep", "deeper", "survived", "module", "true", "local-rank"],
+    ids=["exit", "segv", "kill", "realtime", "deep", "deeper", "survived", "module", "true", "local-rank",
+         "files", "input", "path", "variable"],
 )  # fmt: skip
 def test_each_kind_of_death_gives_its_status_and_its_words(launch, script, code, status, text):
     script('{"amp": true}', "h.json")
     run = launch.run(
-        *DIRECT, "--hparams", "h.json", script(code), prefix=["sh", "-c", 'ulimit -c 0; exec "$@"', "sh"]
+        *DIRECT,
+        "--hparams",
+        "h.json",
+        script(code),
+        prefix=["sh", "-c", 'ulimit -c 0; ulimit -Sn 1024; exec "$@"', "sh"],
     )
     assert (run.returncode, run.record["reason"]) == (status, "failed")
     assert re.search(text, report_of(run), re.DOTALL) and len(report_of(run).splitlines()) < 40

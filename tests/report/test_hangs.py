@@ -2,6 +2,7 @@
 
 from support.scripts import DIRECT, QUICK_TORCH, running
 
+from sshlaunch.agent.evidence import Evidence
 from sshlaunch.diagnosis import stacks
 
 
@@ -79,6 +80,8 @@ def test_stacks_are_equal_whatever_folder_a_host_keeps_the_files_in():
             (f"{folder}/train.py", line, "main"),
         )
 
-    lines = stacks.describe({rank: stack(f"/home{rank}", 41 + (rank == 3)) for rank in range(8)})
+    lines = stacks.describe(
+        {rank: Evidence(rank, stack=stack(f"/home{rank}", 41 + (rank == 3))) for rank in range(8)}
+    )
     assert lines[0] == "ranks 0-2,4-7 in all_reduce at train.py:41; rank 3 in all_reduce at train.py:42"
     assert sum("most recent call last" in line for line in lines) == 2

@@ -15,7 +15,19 @@ from sshlaunch.runs.events import (
     Notice,
     Problem,
 )
-from sshlaunch.supervisor.attempt.state import Heard, Hung, Phase, Send, SetTimer, Signalled, TimedOut, Timer
+from sshlaunch.supervisor import restarts
+from sshlaunch.supervisor.attempt.state import (
+    Examine,
+    Examined,
+    Heard,
+    Hung,
+    Phase,
+    Send,
+    SetTimer,
+    Signalled,
+    TimedOut,
+    Timer,
+)
 from sshlaunch.supervisor.attempt.step import begin, step
 
 HOSTS = "abc"
@@ -25,6 +37,8 @@ class Attempt:
     """Ranks 0, 1 and 2, on the hosts a, b and c. Calling it returns the orders that follow."""
 
     def __init__(self, *, started=True, independent=False, hosts=HOSTS, **options):
+        # What the hosts answer at once when they are asked, or None if they do not.
+        self.evidence = {}
         plan = plan_of(dict.fromkeys(hosts, 1), **options)
         self.state, self.orders = begin(plan, 30, independent=independent)
         self(*(Heard(host, protocol.Started(0, rank, 1)) for rank, host in enumerate(hosts) if started))
@@ -34,6 +48,8 @@ class Attempt:
         for happened in history:
             self.state, orders = step(self.state, happened)
             self.orders += orders
+            if Examine() in orders and self.evidence is not None:
+                self(Examined(self.evidence))
         return self.orders[before:]
 
     def end(self):
@@ -66,7 +82,7 @@ def test_no_host_cleans_up_until_the_last_rank_has_exited():
 
 
 @pytest.mark.parametrize(
-    "late", [Hung(1, {}), Signalled(SIGTERM), Signalled(SIGINT), ConnectionLost("a", "reset")]
+    "late", [Hung("quiet"), Signalled(SIGTERM), Signalled(SIGINT), ConnectionLost("a", "reset")]
 )
 def test_nothing_during_the_clean_up_undoes_a_success(late):
     attempt = Attempt()
@@ -90,7 +106,7 @@ def test_a_user_signal_is_passed_on_and_stops_nothing():
 
 
 @pytest.mark.parametrize(
-    "first", [Signalled(SIGINT), Signalled(SIGTERM), exits(0, 1, OWN_ERROR), Hung(1, {})]
+    "first", [Signalled(SIGINT), Signalled(SIGTERM), exits(0, 1, OWN_ERROR), Hung("quiet")]
 )
 @pytest.mark.parametrize("second", [Signalled(SIGINT), TimedOut(Timer.GRACE)])
 def test_ctrl_c_or_the_end_of_the_grace_kills_whatever_began_the_stop(first, second):
@@ -215,7 +231,8 @@ def test_one_node_of_a_job_leaves_the_waiting_to_torchrun():
     assert "waits for the other nodes" in notices(attempt(TimedOut(Timer.ANNOUNCE)))[0]
     assert sent(attempt(Heard("a", protocol.LauncherExited(0, 0, ""))), protocol.CleanUp) == "a"
     assert (
-        notices(attempt(Hung(1, {}), TimedOut(Timer.ANNOUNCE))) == [] and attempt.end().reason == "succeeded"
+        notices(attempt(Hung("quiet"), TimedOut(Timer.ANNOUNCE))) == []
+        and attempt.end().reason == "succeeded"
     )
 
 
@@ -236,3 +253,27 @@ def test_news_of_an_earlier_attempt_is_ignored():
     attempt = Attempt(started=False, attempt=1)
     assert attempt(exits(0, 1, OWN_ERROR), Heard("a", protocol.Done(0))) == []
     assert attempt.state.busy == set(HOSTS)
+
+
+@pytest.mark.parametrize("first", [exits(0, 1, OWN_ERROR), Hung("quiet"), Heard("a", protocol.Raised(0, 0))])
+@pytest.mark.parametrize(
+    "then", [Examined({}), TimedOut(Timer.EVIDENCE), Signalled(SIGINT), Signalled(SIGTERM)]
+)
+def test_the_ranks_are_asked_where_they_are_before_they_are_stopped_but_never_for_long(first, then):
+    attempt = Attempt()
+    attempt.evidence = None
+    assert sent(attempt(first), protocol.Stop) == "" and Examine() in attempt.orders
+    assert sent(attempt(then), protocol.Stop) == "abc" and sent(attempt.orders, protocol.Kill) == ""
+
+
+def test_a_guess_gives_no_culprit_and_so_replaces_no_host():
+    attempt = Attempt()
+    attempt(exits(0, 1, PEER_ERROR), TimedOut(Timer.SETTLE))
+    outcome = attempt.end()
+    assert (outcome.reason, outcome.returncode, outcome.culprit, outcome.blame.ranks) == (
+        "failed",
+        1,
+        None,
+        (1, 2),
+    )
+    assert restarts.repeat_offender([outcome, outcome]) is None

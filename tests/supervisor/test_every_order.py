@@ -14,10 +14,13 @@ from support.plans import OWN_ERROR, PEER_ERROR, plan_of
 from support.values import seeded
 
 from sshlaunch.agent import protocol
+from sshlaunch.agent.evidence import Evidence
 from sshlaunch.runs import events
 from sshlaunch.supervisor import restarts
 from sshlaunch.supervisor.attempt.state import (
     Disconnect,
+    Examine,
+    Examined,
     Heard,
     Hung,
     Phase,
@@ -134,7 +137,7 @@ class Job(RuleBasedStateMachine):
 
     def begin(self, number):
         self.verdicts, self.told, self.signals, self.troubled = [], [], set(), set()
-        self.timers = {key: timer for key, timer in self.timers.items() if key[0] != "attempt"}
+        self.timers = {key: timer for key, timer in self.timers.items() if key[0] not in ("attempt", "hosts")}
         plan = plan_of(SLOTS, number, torchrun=self.torchrun, partial=self.kind == "one node of a job")
         silent = frozenset(label for label, agent in self.agents.items() if not agent.heard)
         self.state, orders = begin(plan, GRACE, independent=self.kind == "exec", silent=silent)
@@ -162,6 +165,14 @@ class Job(RuleBasedStateMachine):
                     self.later(("attempt", timer), seconds, lambda timer=timer: self.tell(TimedOut(timer)))
                 case Disconnect(host):
                     self.give_up(self.agents[host])
+                case Examine():
+                    found = {
+                        rank: Evidence(rank)
+                        for agent in self.agents.values()
+                        if agent.heard
+                        for rank in agent.alive
+                    }
+                    self.later(("hosts", "evidence"), 1, lambda found=found: self.tell(Examined(found)))
                 case events.AttemptEnded(outcome):
                     self.verdicts.append(outcome)
                     self.check_verdict(outcome)
@@ -296,7 +307,7 @@ class Job(RuleBasedStateMachine):
         self.tell(happened)
         self.deliver()
 
-    @rule(happened=st.sampled_from([Hung(600, {}), Hung(600, {}), events.Bug("a thread", "Traceback")]))
+    @rule(happened=st.sampled_from([Hung("quiet"), Hung("quiet"), events.Bug("a thread", "Traceback")]))
     def the_supervisor_notices(self, happened):
         self.may_restart &= isinstance(happened, Hung)
         self.tell(happened)
@@ -305,7 +316,7 @@ class Job(RuleBasedStateMachine):
     @rule(reached=st.sets(hosts, max_size=1))
     def the_job_restarts(self, reached):
         """As supervisor/fencing.py does it. A new agent, where one can be started, ends what the old one ran."""
-        while Phase.STOPPING <= self.state.phase < Phase.DONE:
+        while Phase.EXAMINING <= self.state.phase < Phase.DONE:
             self.pass_time()
         if not (self.verdicts and self.may_restart) or self.verdicts[0].reason == "succeeded":
             return
@@ -349,7 +360,10 @@ class Job(RuleBasedStateMachine):
         elif outcome.reason in ("lost", "unfit"):
             assert outcome.problems and {problem.host for problem in outcome.problems} <= self.troubled
         elif outcome.reason == "failed" and self.kind != "exec":
-            assert outcome.culprit in (causes or exits)
+            assert outcome.culprit in (causes or [*exits, None])
+            assert outcome.culprit is None or outcome.culprit.err != PEER_ERROR, (
+                "a victim is named as certain"
+            )
             assert causes or not self.state.problems, (
                 "a rank that only lost its peer is blamed for a lost host"
             )
@@ -366,7 +380,7 @@ class Job(RuleBasedStateMachine):
         """That must hold once anything is wrong, and once the ranks are done."""
         state = self.state
         failed = self.kind != "exec" and (state.problems or any(ended.returncode for ended in state.exits))
-        if not (failed or self.signals - {SIGUSR1} or state.phase >= Phase.STOPPING):
+        if not (failed or self.signals - {SIGUSR1} or state.phase >= Phase.EXAMINING):
             return
         timers = {key[1]: when for key, (when, _) in self.timers.items() if key[0] == "attempt"}
         for _ in range(10):

@@ -74,8 +74,8 @@ def test_the_agents_traceback_shows_its_source_on_another_python(
     ("module", "target", "where"),
     [
         ("remote.group", "AgentGroup.tell", "the heartbeat task"),
-        ("supervisor.attempt.driver", "min", "the hang task"),
-        ("supervisor.attempt.driver", "Driver.pass_on", "the supervisor"),
+        ("supervisor.attempt.watcher", "min", "the watcher task"),
+        ("supervisor.attempt.driver", "Driver.hear", "the supervisor"),
         ("supervisor.attempt.driver", "step", "the supervisor"),
         ("agent.wire", "Decoder.feed", "the connection to localhost"),
         ("transport.process", "ProcessStream.write", "the write thread"),

@@ -4,12 +4,16 @@ import subprocess
 import sys
 import textwrap
 
-# In the forms that nvidia-smi prints for these three queries.
+# In the forms that nvidia-smi prints for these four queries.
 _SMI = """\
 #!/bin/sh
 case "$1" in
 -L) cat <<'END'
 {listing}
+END
+;;
+--query-gpu=*utilization*) cat <<'END'
+{loads}
 END
 ;;
 --query-gpu=*) cat <<'END'
@@ -27,6 +31,7 @@ def nvidia_smi(folder, count, name="NVIDIA H100 80GB HBM3", user_pid=None):
     text = _SMI.format(
         listing="\n".join(f"GPU {index}: {name} (UUID: {uuid})" for index, uuid in enumerate(ids)),
         gpus="\n".join(f"{uuid}, 0, 81559, 550.54.15, {name}" for uuid in ids),
+        loads="\n".join(f"{uuid}, {90 + index}, {1000 + index}, 81559" for index, uuid in enumerate(ids)),
         apps=f"{ids[0]}, {user_pid}, /usr/bin/python3" if user_pid else "",
     )
     folder.mkdir(parents=True)

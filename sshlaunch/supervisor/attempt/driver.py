@@ -3,59 +3,80 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import functools
-import time
 
 from ...agent import protocol
-from ...agent.serve import Agent
-from ...errors import SshlaunchError
+from ...inputs.spec import JobOptions
 from ...plan.plan import Plan
 from ...remote.client import AgentClient
 from ...remote.group import AgentGroup
-from ...runs.events import AttemptEnded, ConnectionLost, Outcome, Output, Stack
+from ...runs.events import AttemptEnded, ConnectionLost, Outcome, Output
 from ...transport.stream import Lost
-from .state import Disconnect, Heard, Hung, Input, Order, Phase, Send, SetTimer, State, TimedOut, Timer
+from .breakpoints import Breakpoints
+from .questions import Questions
+from .state import Disconnect, Examine, Examined, Heard, Input, Order, Send, SetTimer, State, TimedOut, Timer
 from .step import begin, step
+from .watcher import Watcher
 
-# A host takes up to 3 s to give up on its ranks' stacks, and may be answering another question first.
-_STACKS_LIMIT = 7.0
+Message = protocol.AttemptNews | protocol.Terminated | protocol.Output | protocol.Samples | protocol.Prompt
 
 
 class Driver:
-    def __init__(self, agents: AgentGroup, plan: Plan, hang_timeout: float | None, independent: bool) -> None:
-        self.clients = {node.host.label: agents.clients[node.host] for node in plan.nodes}
+    """Only the ranks of a job are watched. Those of `exec` are independent of each other."""
+
+    def __init__(self, agents: AgentGroup, plan: Plan, breakpoints: Breakpoints) -> None:
+        self.questions = Questions(agents, plan)
+        self.breakpoints = breakpoints
         self._agents = agents
-        self._hang_timeout = hang_timeout
-        silent = frozenset(label for label, client in self.clients.items() if client in agents.silent)
+        self._clients = self.questions.clients
+        spec = agents.request.spec
+        silent = frozenset(label for label, client in self._clients.items() if client in agents.silent)
         self.state: State
         self.state, self._first_orders = begin(
-            plan, agents.request.spec.grace, independent=independent, silent=silent
+            plan, spec.grace, independent=not isinstance(spec, JobOptions), silent=silent
         )
+        self.watcher = None
+        if isinstance(spec, JobOptions):
+            self.watcher = Watcher(
+                self.questions, spec, lambda: self.state, self.tell, lambda: bool(breakpoints.stops)
+            )
         self._timers: dict[Timer, asyncio.TimerHandle] = {}
-        self._last_output = time.monotonic()
-        self._collecting: asyncio.Future[dict[int, Stack]] | None = None
+        self._tasks: list[asyncio.Task[None]] = []
         self._outcome: asyncio.Future[Outcome] = asyncio.get_running_loop().create_future()
 
     async def run(self) -> Outcome:
         for order in self._first_orders:
             self._obey(order)
-        for client in self.clients.values():
+        for client in self._clients.values():
             if not client.alive:
                 self.tell(ConnectionLost(client.label, str(client.failure)))
-        timeout = self._hang_timeout
-        watcher = self._agents.background.task("hang", self._watch_for_hang(timeout)) if timeout else None
+        if self.watcher is not None:
+            self._tasks.append(self._agents.background.task("watcher", self.watcher.run()))
         try:
             return await self._outcome
         finally:
+            self.breakpoints.end_all()
             for timer in self._timers.values():
                 timer.cancel()
-            if watcher is not None:
-                watcher.cancel()
+            for task in self._tasks:
+                task.cancel()
+
+    def hear(self, client: AgentClient, message: Message) -> None:
+        """Output, samples and prompts decide nothing by themselves, so they do not go through the machine."""
+        if self.watcher is not None and isinstance(message, protocol.Output | protocol.Started):
+            self.watcher.note_progress()
+        if isinstance(message, protocol.Output):
+            event = Output(message.attempt, message.rank, client.label, message.stream, message.data)
+            self._agents.emit(event, functools.partial(client.acknowledge, len(message.data)))
+        elif isinstance(message, protocol.Samples):
+            if self.watcher is not None and message.attempt == self.state.plan.attempt:
+                self.watcher.on_samples(message)
+        elif isinstance(message, protocol.Prompt):
+            self.breakpoints.on_prompt(client, message)
+        else:
+            self.tell(Heard(client.label, message))
 
     def tell(self, happened: Input) -> None:
-        if isinstance(happened, Heard) and isinstance(happened.message, protocol.Started):
-            self._last_output = time.monotonic()
         try:
             self.state, orders = step(self.state, happened)
             for order in orders:
@@ -65,22 +86,10 @@ class Driver:
             if not self._outcome.done():
                 self._outcome.set_exception(error)
 
-    def pass_on(self, client: AgentClient, output: protocol.Output) -> None:
-        """Output decides nothing, so it does not go through the machine."""
-        self._last_output = time.monotonic()
-        event = Output(output.attempt, output.rank, client.label, output.stream, output.data)
-        self._agents.emit(event, functools.partial(client.acknowledge, len(output.data)))
-
-    async def stacks(self) -> dict[int, Stack]:
-        """Where each running rank is. Callers who ask at the same time share one answer."""
-        if self._collecting is None or self._collecting.done():
-            self._collecting = asyncio.ensure_future(self._collect_stacks(force=False))
-        return await asyncio.shield(self._collecting)
-
     def _obey(self, order: Order) -> None:
         match order:
             case Send(host, message):
-                self.clients[host].send(message)
+                self._clients[host].send(message)
             case SetTimer(timer, seconds):
                 if timer in self._timers:
                     self._timers[timer].cancel()
@@ -88,39 +97,13 @@ class Driver:
                     seconds, self.tell, TimedOut(timer)
                 )
             case Disconnect(host, why):
-                self.clients[host].fail(Lost(why))
+                self._clients[host].fail(Lost(why))
+            case Examine():
+                self._tasks.append(self._agents.background.task("evidence", self._examine()))
             case _:
                 self._agents.emit(order)
                 if isinstance(order, AttemptEnded):
                     self._outcome.set_result(order.outcome)
 
-    async def _collect_stacks(self, *, force: bool) -> dict[int, Stack]:
-        """A rank that does not say has an empty stack."""
-        found: dict[int, Stack] = {}
-
-        async def ask(client: AgentClient) -> None:
-            with contextlib.suppress(SshlaunchError, asyncio.TimeoutError):
-                found.update(
-                    await asyncio.wait_for(client.call(Agent.collect_stacks, force=force), _STACKS_LIMIT)
-                )
-
-        await asyncio.gather(
-            *(ask(client) for client in self.clients.values() if client not in self._agents.silent)
-        )
-        return {rank: found.get(rank, ()) for rank in sorted(self.state.running)}
-
-    async def _watch_for_hang(self, timeout: float) -> None:
-        while self.state.phase <= Phase.RUNNING:
-            await asyncio.sleep(min(1, timeout / 10))
-            busy = [self.clients[host] for host in self.state.busy]
-            # Ranks that have not started, wait for our console or cannot be heard are not the ones that hang.
-            if self.state.awaited or any(
-                client.throttled or client in self._agents.silent for client in busy
-            ):
-                self._last_output = time.monotonic()
-            elif time.monotonic() - self._last_output > timeout:
-                # An outage that is too young to be announced looks the same, so all hosts must answer first.
-                quiet_since = self._last_output
-                await self._agents.each("checking", busy, AgentClient.ping)
-                if self._last_output == quiet_since and self.state.phase is Phase.RUNNING:
-                    self.tell(Hung(timeout, await self._collect_stacks(force=True)))
+    async def _examine(self) -> None:
+        self.tell(Examined(await self.questions.examine(self.state, history=True, force=True)))

@@ -8,9 +8,10 @@ from dataclasses import dataclass, field
 from signal import SIGTERM, Signals
 
 from ...agent import protocol
+from ...agent.evidence import Evidence
 from ...plan.plan import Plan
 from ...runs import events
-from ...runs.events import Problem, RankExited, Reason, Stack
+from ...runs.events import Problem, RankExited, Reason
 
 
 class Phase(enum.IntEnum):
@@ -23,6 +24,8 @@ class Phase(enum.IntEnum):
     SETTLING = enum.auto()
     # Our ranks have succeeded, and torchrun waits for the nodes that other supervisors have started.
     WAITING = enum.auto()
+    # The job has failed or hung, and the ranks are being asked where they are before anything disturbs them.
+    EXAMINING = enum.auto()
     # The ranks have been signalled, and have their grace.
     STOPPING = enum.auto()
     # The ranks are gone, and the hosts are ending what they left.
@@ -33,6 +36,7 @@ class Phase(enum.IntEnum):
 
 class Timer(enum.Enum):
     SETTLE = enum.auto()
+    EVIDENCE = enum.auto()
     # A stop or a wait that is over quickly is not worth a line.
     ANNOUNCE = enum.auto()
     GRACE = enum.auto()
@@ -70,7 +74,7 @@ class State:
     # The evidence, in the order heard.
     exits: tuple[RankExited, ...] = ()
     problems: tuple[Problem, ...] = ()
-    stacks: Mapping[int, Stack] = field(default_factory=dict)
+    evidence: Mapping[int, Evidence] | None = None
     done: Mapping[str, protocol.Done] = field(default_factory=dict)
     # The hosts that were lost before they could confirm their clean-up, and those whose agents were told to end.
     unconfirmed: frozenset[str] = frozenset()
@@ -93,8 +97,12 @@ class Signalled:
 
 @dataclass(frozen=True)
 class Hung:
-    seconds: float
-    stacks: Mapping[int, Stack]
+    cause: str
+
+
+@dataclass(frozen=True)
+class Examined:
+    evidence: Mapping[int, Evidence]
 
 
 @dataclass(frozen=True)
@@ -117,6 +125,11 @@ class SetTimer:
 
 
 @dataclass(frozen=True)
+class Examine:
+    """Ask every rank for its stack and its place in its collectives. The answer is `Examined`."""
+
+
+@dataclass(frozen=True)
 class Disconnect:
     host: str
     why: str
@@ -126,6 +139,7 @@ Input = (
     Heard
     | Signalled
     | Hung
+    | Examined
     | TimedOut
     | events.ConnectionLost
     | events.HostSilent
@@ -133,4 +147,4 @@ Input = (
     | events.Bug
 )
 # An event is an order to tell the console and the run folder.
-Order = Send | SetTimer | Disconnect | events.Event
+Order = Send | SetTimer | Disconnect | Examine | events.Event

@@ -13,7 +13,7 @@ from signal import SIGINT, SIGUSR1, SIGUSR2
 
 from ...agent import protocol
 from ...agent.processes import KILL_WAIT, signal_name
-from ...diagnosis.culprit import is_cause
+from ...diagnosis.wording import is_cause
 from ...hosts import fold, name_ranks
 from ...plan.plan import Plan
 from ...runs import events
@@ -21,6 +21,8 @@ from ...runs.events import Notice, Problem, Reason, StateChanged
 from ...textfile import last_lines
 from .state import (
     Disconnect,
+    Examine,
+    Examined,
     Heard,
     Hung,
     Input,
@@ -37,6 +39,8 @@ from .state import (
 from .verdict import judge, was_terminated
 
 SETTLE = 5.0
+# The driver gives up on a host sooner. This is for when it fails to.
+_EVIDENCE = 10.0
 # After SIGKILL: the agent's own wait for it to work, and time for its answer.
 LAST_WORD = KILL_WAIT + 2
 _UNANSWERED = "it is silent, and has not answered the order to stop"
@@ -82,7 +86,9 @@ def _next_phase(state: State) -> Phase:
         # Only now may hosts end torchrun, whose store the last ranks of other hosts may have needed.
         return Phase.CLEANING if phase is Phase.STOPPING and not state.running else phase
     if state.trigger is not None:
-        return Phase.STOPPING
+        # The user's own stop never waits.
+        is_due = state.trigger.reason in ("failed", "hung") and state.evidence is None and not state.signals
+        return Phase.EXAMINING if is_due and Timer.EVIDENCE not in state.expired else Phase.STOPPING
     if _has_failed(state):
         return Phase.SETTLING
     if phase is Phase.STARTING:
@@ -119,6 +125,8 @@ def _orders_on_entering(state: State) -> list[Order]:
             return [SetTimer(Timer.SETTLE, SETTLE)]
         case Phase.WAITING:
             return [*_to_all(state, protocol.FinishLauncher(number)), SetTimer(Timer.ANNOUNCE, SETTLE)]
+        case Phase.EXAMINING:
+            return [Examine(), SetTimer(Timer.EVIDENCE, _EVIDENCE)]
         case Phase.STOPPING:
             assert trigger is not None
             notice = Notice("info", f"{trigger.cause}: stopping; ranks have {_time_to_exit(state)}")
@@ -141,9 +149,10 @@ def _learn(state: State, happened: Input) -> Step:
             return _on_signal(state, happened)
         case TimedOut(timer):
             return _on_timeout(state, timer)
-        case Hung(seconds, stacks) if state.phase is Phase.RUNNING:
-            cause = f"no rank has written for {seconds:g} s (--hang-timeout)"
-            return _stop_for(replace(state, stacks=stacks), Trigger("hung", cause)), []
+        case Hung(cause) if state.phase is Phase.RUNNING:
+            return _stop_for(state, Trigger("hung", cause)), []
+        case Examined(evidence) if state.phase is Phase.EXAMINING:
+            return replace(state, evidence=evidence), []
         case events.ConnectionLost(host, why) if host in state.busy:
             return _lose(state, host, why), []
         case events.HostSilent(host):
@@ -167,6 +176,8 @@ def _hear(state: State, host: str, message: protocol.AttemptNews | protocol.Term
         case protocol.Exited():
             ended = events.RankExited(message.attempt, message.rank, host, *message[2:])
             return _on_exit(state, ended), [ended]
+        case protocol.Raised(_, rank):
+            return _stop_for(state, Trigger("failed", f"rank {rank} on {host} failed")), []
         case protocol.Done():
             return replace(_without(state, host), done={**state.done, host: message}), []
         case protocol.CannotStart(_, text):

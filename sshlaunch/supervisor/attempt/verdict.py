@@ -5,8 +5,9 @@ from __future__ import annotations
 from dataclasses import replace
 from signal import SIGTERM
 
-from ...diagnosis import culprit
-from ...runs.events import INTERNAL_ERROR, Outcome, Problem
+from ...diagnosis import wording
+from ...diagnosis.culprit import find_blame
+from ...runs.events import INTERNAL_ERROR, Blame, Outcome, Problem
 from .state import State
 
 _UNCONFIRMED = (
@@ -24,7 +25,7 @@ def judge(state: State) -> Outcome:
         _verdict(state),
         plan=state.plan,
         exits=state.exits,
-        stacks=state.stacks,
+        evidence=state.evidence or {},
         unclean=tuple(unclean),
         killed=tuple(sorted(rank for done in state.done.values() for rank in done.killed)),
     )
@@ -36,14 +37,14 @@ def was_terminated(state: State) -> bool:
         return False
     if state.trigger.reason == "lost":
         return bool(state.terminated)
-    first = next(filter(culprit.is_cause, state.exits), None)
+    first = next(filter(wording.is_cause, state.exits), None)
     return state.trigger.reason == "failed" and first is not None and first.returncode == -SIGTERM
 
 
 def _verdict(state: State) -> Outcome:
     trigger, problems = state.trigger, state.problems
     if trigger is None:
-        worst = max(map(culprit.exit_status, state.exits), default=0)
+        worst = max(map(wording.exit_status, state.exits), default=0)
         return (
             Outcome("lost", 255, problems=problems)
             if problems
@@ -56,15 +57,21 @@ def _verdict(state: State) -> Outcome:
             return Outcome(
                 "stopped", 128 + trigger.signal, cause=trigger.cause, problems=problems * state.independent
             )
-        case "hung":
-            return Outcome("hung", 124, cause=trigger.cause)
         case "internal":
             return Outcome("internal", INTERNAL_ERROR, cause=trigger.cause)
         case "lost" | "unfit":
             return Outcome(trigger.reason, 255, problems=problems, cause=trigger.cause)
-    if problems and not any(map(culprit.is_cause, state.exits)):
+    is_hang = trigger.reason == "hung"
+    blame = find_blame(state.plan.hosts, state.exits, state.evidence or {}, stalled=is_hang)
+    if problems and not is_hang and (blame is None or blame.kind != "failed"):
         # Peers notice a dead host long before --lost-timeout does.
         return Outcome("lost", 255, problems=problems, cause=f"{problems[0].host} was lost")
-    blamed = culprit.find_culprit(state.exits)
-    status = 1 if blamed.signalled else culprit.exit_status(blamed) or 1
-    return Outcome("failed", status, culprit=blamed, cause=trigger.cause)
+    at_fault = blame.ranks[:1] if blame and blame.certain else ()
+    culprit = next((ended for ended in state.exits if ended.rank in at_fault), None)
+    if is_hang:
+        return Outcome("hung", 124, culprit=culprit, blame=blame, cause=trigger.cause)
+    ended = culprit or next((ended for ended in state.exits if ended.returncode), None)
+    status = 1 if ended is None or ended.signalled else wording.exit_status(ended) or 1
+    return Outcome(
+        "failed", status, culprit=culprit, blame=blame or Blame("unknown", (), False), cause=trigger.cause
+    )

@@ -1,0 +1,130 @@
+"""The `ps` command."""
+
+from __future__ import annotations
+
+import datetime
+import json
+import shlex
+import sys
+from typing import Any
+
+from ..hosts import fold
+from ..runs.stored import StoredRun, all_runs, find_run
+from ..textfile import printable
+from .orders import run_name
+from .tables import aligned
+
+_RECENT = 10
+
+
+def ps_command(values: dict[str, Any], words: list[str]) -> int:
+    name = run_name(words)
+    runs = all_runs() if name is None else [find_run(name)]
+    if values.get("json"):
+        print(json.dumps([summary(run) | (_details(run) if name else {}) for run in runs], indent=2))
+        return 0
+    shown = [run for index, run in enumerate(runs) if run.live or index < _RECENT]
+    rows = [["RUN", "STATUS", "TIME", "RANKS", "HOSTS", "COMMAND"], *map(_row, shown)]
+    print("\n".join(aligned(rows)))
+    if name is not None:
+        print("\n".join(map(printable, _describe(_details(runs[0])))))
+    if len(runs) > len(shown):
+        print(f"sshlaunch: older runs left out: {len(runs) - len(shown)}. --json lists all", file=sys.stderr)
+    return 0
+
+
+def summary(run: StoredRun) -> dict[str, Any]:
+    record, attempts = run.record, run.record["attempts"]
+    copied = (
+        "run_id",
+        "kind",
+        "program",
+        "args",
+        "started",
+        "ended",
+        "reason",
+        "returncode",
+        "hostname",
+        "pid",
+    )
+    return {
+        **{key: record[key] for key in copied},
+        "status": run.status,
+        "hosts": [node["host"] for node in attempts[-1]["nodes"]] if attempts else record["hosts"],
+        "ranks": len(attempts[-1]["ranks"]) if attempts else 0,
+        "attempts": len(attempts),
+        "killed": record.get("killed", []),
+        "log_dir": str(run.folder.path),
+    }
+
+
+def _row(run: StoredRun) -> list[str]:
+    facts = summary(run)
+    status = {"elsewhere": f"on {facts['hostname']}", "died": "supervisor died"}.get(run.status, run.status)
+    status += f" ({facts['returncode']})" if run.status == "failed" else ""
+    status += f", attempt {facts['attempts'] - 1}" if facts["attempts"] > 1 else ""
+    time_taken = "" if run.status == "died" else _duration(facts["started"], facts["ended"])
+    command = shlex.join([facts["program"], *facts["args"]])
+    return [
+        facts["run_id"],
+        status,
+        time_taken,
+        str(facts["ranks"]),
+        _cut(fold(facts["hosts"]), 30),
+        _cut(command, 50),
+    ]
+
+
+def _details(run: StoredRun) -> dict[str, Any]:
+    """A run of an older release has no causes, times or spares."""
+
+    def cause(attempt: dict[str, Any]) -> str | None:
+        culprit = attempt["culprit"]
+        return attempt.get("cause") or (culprit and f"rank {culprit['rank']} on {culprit['host']}")
+
+    history = [
+        {
+            **{key: attempt.get(key) for key in ("attempt", "started", "ended", "reason", "returncode")},
+            "hosts": [node["host"] for node in attempt["nodes"]],
+            "cause": cause(attempt),
+        }
+        for attempt in run.record["attempts"]
+    ]
+    used = {host for attempt in history for host in attempt["hosts"]}
+    replaced = [
+        {key: event[key] for key in ("host", "replacement", "why")} for event in run.events("host_replaced")
+    ]
+    used |= {one["replacement"] for one in replaced}
+    return {
+        "history": history,
+        "spares": [h for h in run.record.get("spares", ()) if h not in used],
+        "replaced": replaced,
+    }
+
+
+def _describe(details: dict[str, Any]) -> list[str]:
+    rows = [
+        [
+            str(attempt["attempt"]),
+            attempt["reason"] or "running",
+            _duration(attempt["started"], attempt["ended"]) if attempt["started"] else "",
+            _cut(fold(attempt["hosts"]), 30),
+            "" if attempt["cause"] == attempt["reason"] else attempt["cause"] or "",
+        ]
+        for attempt in details["history"]
+    ]
+    lines = ["", *aligned([["ATTEMPT", "STATUS", "TIME", "HOSTS", "CAUSE"], *rows])] if rows else []
+    notes = [
+        f"{one['host']} {one['why']}; {one['replacement']} took its place" for one in details["replaced"]
+    ]
+    return [*lines, "", *notes, f"spares: {fold(details['spares']) if details['spares'] else 'none'}"]
+
+
+def _duration(started: str, ended: str | None) -> str:
+    end = datetime.datetime.fromisoformat(ended) if ended else datetime.datetime.now(datetime.timezone.utc)
+    seconds = max(0, round((end - datetime.datetime.fromisoformat(started)).total_seconds()))
+    return f"{seconds // 3600}:{seconds // 60 % 60:02}:{seconds % 60:02}"
+
+
+def _cut(text: str, width: int) -> str:
+    return text if len(text) <= width else text[: width - 3] + "..."

@@ -1,0 +1,154 @@
+"""The `top` command."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import select
+import statistics
+import sys
+import termios
+import time
+import tty
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from rich.cells import set_cell_size
+from rich.console import Console
+from rich.live import Live
+from rich.text import Text
+
+from ..hosts import fold
+from ..runs.stored import StoredRun
+from ..textfile import printable
+from .orders import ask, live_run
+from .tables import aligned
+
+_REFRESH = 1.5
+_TITLES = ["RANK", "HOST", "GPU", "GPU MEM", "CPU", "RSS", "COLL/S", "WAIT", "WHERE"]
+# The lines above and below the rows.
+_FRAME = 4
+
+
+def top_command(values: dict[str, Any], words: list[str]) -> int:
+    run = live_run(words)
+    sample = ask(run, "top")
+    if values.get("json"):
+        print(json.dumps(sample, indent=2))
+    elif not sys.stdout.isatty():
+        print("\n".join(line.plain for line in render(run.folder.run_id, sample, None, None)))
+    else:
+        _follow(run, sample)
+    return 0
+
+
+def _follow(run: StoredRun, sample: dict[str, Any]) -> None:
+    console = Console()
+    with (
+        contextlib.suppress(KeyboardInterrupt),
+        _keys() as key,
+        Live(console=console, screen=True, auto_refresh=False) as live,
+    ):
+        while True:
+            live.update(Text("\n").join(render(run.folder.run_id, sample, *console.size)), refresh=True)
+            if key(_REFRESH) in (b"q", b"Q") or not (run := StoredRun.read(run.folder)).live:
+                break
+            sample = ask(run, "top", {"ranks": [], "straggler": None})
+    if not run.live:
+        print(f"sshlaunch: run {run.folder.run_id} has ended: {run.status}", file=sys.stderr)
+
+
+def render(run_id: str, sample: dict[str, Any], width: int | None, height: int | None) -> list[Text]:
+    """The odd ranks first, and as many of the others as there is room for."""
+    ranks, oddness = sample["ranks"], _oddness(sample)
+    ordered = sorted(ranks, key=lambda row: -oddness[row["rank"]])
+    shown = ordered if height is None else ordered[: max(1, height - _FRAME)]
+    hosts = fold(dict.fromkeys(row["host"] for row in ranks))
+    title = (
+        f"{run_id}: {len(ranks):,} rank{'s' * (len(ranks) != 1)} on {hosts}"
+        if ranks
+        else f"{run_id}: no rank is running"
+    )
+    header, *rows = aligned([_TITLES, *map(_cells, shown)], right=range(2, 8))
+    lines = [(title, "bold"), (sample.get("straggling") or "", "bold red"), (header, "reverse")]
+    lines += [
+        (text, ("", "yellow", "red")[oddness[row["rank"]]]) for text, row in zip(rows, shown, strict=True)
+    ]
+    if height is not None:
+        rest = f"{len(ranks) - len(shown):,} more ranks; `top | less` shows all. " * (len(shown) < len(ranks))
+        lines.append((f"{rest}q quits", "dim"))
+    return [
+        Text(set_cell_size(printable(text), width) if width else printable(text), style)
+        for text, style in lines
+    ]
+
+
+def _oddness(sample: dict[str, Any]) -> dict[int, int]:
+    """2 for a rank that is known to hold up the job, and 1 for one that is unlike the others."""
+
+    def usual(name: str) -> float:
+        return float(
+            statistics.median_high([row[name] for row in sample["ranks"] if row[name] is not None] or [0])
+        )
+
+    waiting, load, rate = usual("waiting"), usual("gpu_load"), usual("collectives_per_second")
+
+    def oddness(row: dict[str, Any]) -> int:
+        if row["rank"] == sample["straggler"] or row["state"] in ("silent", "breakpoint"):
+            return 2
+        differences = [
+            row["waiting"] is not None and abs(row["waiting"] - waiting) > 0.2,
+            row["gpu_load"] is not None and abs(row["gpu_load"] - load) > 0.3,
+            row["collectives_per_second"] is not None and row["collectives_per_second"] < rate / 2,
+        ]
+        return int(row["state"] != "running" or any(differences))
+
+    return {row["rank"]: oddness(row) for row in sample["ranks"]}
+
+
+def _cells(row: dict[str, Any]) -> list[str]:
+    def shown(name: str, form: Callable[[Any], str]) -> str:
+        return "-" if row[name] is None else form(row[name])
+
+    def size(count: int) -> str:
+        return f"{count / 2**30:.1f}G" if count >= 2**30 else f"{count >> 20}M"
+
+    share, host = "{:.0%}".format, row["host"]
+    host = host if host[0].isdigit() or ":" in host else host.partition(".")[0]
+    return [
+        str(row["rank"]),
+        host if len(host) <= 12 else f"…{host[-11:]}",
+        shown("gpu_load", share),
+        shown("gpu_memory", size),
+        shown("cpu", share),
+        shown("rss", size),
+        shown("collectives_per_second", lambda rate: f"{rate:.{int(rate < 100)}f}"),
+        shown("waiting", share),
+        # The file and line first, as a narrow terminal cuts off the end.
+        " ".join(reversed(row["where"].split(" at ", 1)))
+        if row["state"] == "running" and row["where"]
+        else f"({row['state']})",
+    ]
+
+
+@contextlib.contextmanager
+def _keys() -> Iterator[Callable[[float], bytes]]:
+    """Yields a function that waits so many seconds for a key."""
+
+    def key(seconds: float) -> bytes:
+        return os.read(0, 1) if select.select([0], [], [], seconds)[0] else b""
+
+    def no_key(seconds: float) -> bytes:
+        time.sleep(seconds)
+        return b""
+
+    if not os.isatty(0):
+        yield no_key
+        return
+    before = termios.tcgetattr(0)
+    try:
+        tty.setcbreak(0)
+        yield key
+    finally:
+        termios.tcsetattr(0, termios.TCSADRAIN, before)

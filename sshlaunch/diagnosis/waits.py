@@ -1,0 +1,77 @@
+"""Who is waiting for whom, from each rank's place in its collectives."""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections.abc import Mapping
+
+from ..agent.collectives import Collective
+from ..agent.evidence import Evidence
+from ..hosts import fold, name_ranks
+from . import stacks
+
+# The name of the group of all ranks. A rank that has yet to join it has entered none of its collectives.
+_WORLD = "0"
+# Elsewhere, as in a gather, ranks may rightly bring different sizes.
+_SAME_SIZE = re.compile("all_?reduce|broadcast|reduce")
+_MOST_LINES = 8
+
+
+def late_for(evidence: Mapping[int, Evidence]) -> dict[int, frozenset[int]]:
+    """For each rank whose last collective others have yet to enter, those others."""
+
+    @functools.cache
+    def absent(group: str, number: int) -> frozenset[int]:
+        outside = 0 if group == _WORLD else number
+        return frozenset(
+            rank
+            for rank, found in evidence.items()
+            if found.entered is not None and found.entered.get(group, outside) < number
+        )
+
+    late = {
+        rank: absent(found.last.group, found.last.number) for rank, found in evidence.items() if found.last
+    }
+    return {rank: others for rank, others in late.items() if others}
+
+
+def mismatch(evidence: Mapping[int, Evidence]) -> list[tuple[list[int], Collective]]:
+    """The sides of a collective on which the ranks disagree, the largest first. Empty if there is none."""
+    meetings: dict[tuple[str, int], dict[object, tuple[list[int], Collective]]] = {}
+    for rank, found in sorted(evidence.items()):
+        if (last := found.last) is not None:
+            kind = (last.name, last.size, last.dtype) if _SAME_SIZE.fullmatch(last.name) else last.name
+            meetings.setdefault((last.group, last.number), {}).setdefault(kind, ([], last))[0].append(rank)
+    sides = next((sides for sides in meetings.values() if len(sides) > 1), {})
+    return sorted(sides.values(), key=lambda side: -len(side[0]))
+
+
+def describe_mismatch(sides: list[tuple[list[int], Collective]]) -> str:
+    one_type = len({one.dtype for _, one in sides}) == 1
+
+    def side(index: int, ranks: list[int], one: Collective) -> str:
+        unit = "" if (index and one_type) or not one.dtype else f" {one.dtype}{'s' * (one.size != 1)}"
+        return f"{name_ranks(ranks)} in {one.name}" + (f" of {one.size}{unit}" if one.size else "")
+
+    return "; ".join(side(index, *found) for index, found in enumerate(sides[:_MOST_LINES]))
+
+
+def describe_chain(evidence: Mapping[int, Evidence], hosts: Mapping[int, str]) -> list[str]:
+    """A line for each collective that is held up, and for the ranks that wait where no recorder sees it."""
+    late, groups = late_for(evidence), dict[tuple[str, frozenset[int]], list[int]]()
+    for rank, found in sorted(evidence.items()):
+        if rank in late or found.waiting:
+            name = found.last.name if found.last and (rank in late or not found.last.finished) else None
+            groups.setdefault((name or stacks.place(found.stack), late.get(rank, frozenset())), []).append(
+                rank
+            )
+    lines = [
+        f"{name_ranks(ranks)} waited in {name}" + (f" for {on_hosts(others, hosts)}" if others else "")
+        for (name, others), ranks in sorted(groups.items(), key=lambda group: -len(group[1]))
+    ]
+    return lines[:_MOST_LINES] + ["..."] * (len(lines) > _MOST_LINES)
+
+
+def on_hosts(ranks: frozenset[int] | tuple[int, ...], hosts: Mapping[int, str]) -> str:
+    return f"{name_ranks(ranks)} on {fold(dict.fromkeys(hosts[rank] for rank in sorted(ranks)))}"
