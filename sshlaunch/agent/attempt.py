@@ -120,6 +120,7 @@ class Attempt:
             self._stop_signal = number
             self.starter.cancelled = True
             self._signal_groups(self._living(), number)
+            self.prompts.quit_all()
 
     def finish_launcher(self) -> None:
         for connection in self._shims.values():

@@ -117,7 +117,7 @@ class Witnesses:
         found = found._replace(
             stack=sampled.stack, waiting=line.is_waiting, raised=sampled.ending != hook.RUNNING
         )
-        if any(file.endswith("/torch/utils/data/dataloader.py") for file, _, _ in sampled.stack):
+        if any(function == "_try_get_data" for _, _, function in sampled.stack):
             workers = [
                 one for one in processes.process_table() if one.parent == line.pid and processes.is_fork(one)
             ]

@@ -87,9 +87,8 @@ class HookLine:
             start = len(self._received)
             processes.send(pid, signal.SIGURG)
             # faulthandler writes piece by piece, and does not say when it is done.
-            patience = 1.0
-            while self._changed.wait(patience) and self._open:
-                patience = 0.05 if len(self._received) > start else patience
+            if self._changed.wait_for(lambda: b"File" in self._received[start:].partition(b"\1")[0], 1):
+                self._changed.wait_for(lambda: False, 0.05)
             text = bytes(self._received[start:]).partition(b"\1")[0]
             del self._received[start : start + len(text)]
         return stacks.parse(text)

@@ -22,7 +22,9 @@ def output_of(command, env=ENV, folder="/"):
 
 
 def test_a_program_starts_in_its_folder_with_no_input_and_a_session_of_its_own(tmp_path):
-    looks = "grep -E '^Sig(Ign|Blk)' /proc/$$/status; pwd; env; cat; [ $(ps -o sid= $$) = $$ ] && echo leader"
+    looks = (
+        "grep -E '^Sig(Ign|Blk)' /proc/self/status; pwd; env; cat; [ $(ps -o sid= $$) = $$ ] && echo leader"
+    )
     command = ["sh", "-c", looks]
     options = {"env": ENV, "cwd": tmp_path, "stdin": subprocess.DEVNULL, "start_new_session": True}
     expected = subprocess.check_output(command, text=True, **options)

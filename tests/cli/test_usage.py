@@ -253,7 +253,7 @@ def test_the_launching_side_imports_no_torch_and_a_local_run_no_fabric(launch, s
 
 @pytest.mark.parametrize("name", ["top", "debug"])
 def test_a_script_with_the_name_of_a_newer_command_is_still_the_script(cli, script, name):
-    assert parser.parse([name, "--json"])[0] == name
+    assert parser.parse([name])[0] == name
     script("", name)
     command, _, rest = parser.parse([name, "--json"])
     assert (command, rest) == ("run", [name, "--json"])

@@ -129,7 +129,7 @@ def test_each_host_runs_torchrun_with_its_node_rank_and_no_secret_is_in_ps(clust
         assert f"--node-rank {node_rank} --nproc-per-node {slots}" in torchrun
         assert not any("hunter" in command for command in commands)
     run.send(15)
-    stored = "".join(path.read_text() for path in run.wait().folder.rglob("*") if path.is_file())
+    stored = "".join(path.read_text("latin-1") for path in run.wait().folder.rglob("*") if path.is_file())
     assert "HF_TOKEN" in stored and "hunter" not in stored + run.out + run.err
 
 

@@ -48,7 +48,7 @@ def test_ctrl_d_leaves_the_rank_to_another_terminal_and_ctrl_c_at_a_prompt_stops
     run.wait_for("(Pdb) ", 2)
     assert "(Pdb) p secret\n4" in debug(launch, "p secret\n").out
     run.type("\x03")
-    assert run.wait().returncode == 130
+    assert (run.wait().returncode, run.record["killed"]) == (130, [])
 
 
 @pytest.mark.parametrize("how", ["direct", "preload", "python 3.8"])
