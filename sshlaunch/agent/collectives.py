@@ -14,6 +14,10 @@ from typing import Any, NamedTuple, Sequence
 
 _UNEXPECTED = (ValueError, LookupError, TypeError, AttributeError)
 _LONGEST_STEP = 600
+# A group of both gloo and NCCL counts twice, and its NCCL half has this after its name.
+ON_GPU = "+"
+# A group that is made anew gets the old name and counts from 1 again. We count on from a multiple of this.
+_GENERATION = 10**12
 
 
 class Counts(NamedTuple):
@@ -24,7 +28,7 @@ class Counts(NamedTuple):
 
 
 class Collective(NamedTuple):
-    """`number` counts from 1 in its group, and `size` is in elements."""
+    """`number` rises by one with each collective of its group, and `size` is in elements."""
 
     group: str
     number: int
@@ -46,13 +50,15 @@ def counts(dump: bytes) -> Counts | None:
     return None
 
 
-def history(dumps: Sequence[bytes]) -> list[Collective]:
-    """The latest 2,000 or so, the oldest first. gloo and NCCL each have a recorder of their own."""
+def history(dumps: Sequence[bytes]) -> tuple[list[Collective], bool]:
+    """The latest 2,000 or so, the oldest first, and whether those are all. gloo and NCCL each have a recorder."""
     with contextlib.suppress(*_UNEXPECTED):
         entries = [entry for dump in dumps if dump for entry in json.loads(dump).get("entries", ())]
         entries.sort(key=lambda entry: entry["time_created_ns"])
-        return [_collective(entry) for entry in entries if not entry.get("is_p2p")]
-    return []
+        generations: dict[str, dict[int, int]] = {}
+        done = [_collective(entry, generations) for entry in entries if not entry.get("is_p2p")]
+        return done, not entries or entries[0]["record_id"] == 0
+    return [], True
 
 
 def step_length(done: Sequence[Collective]) -> int:
@@ -71,12 +77,15 @@ def step_length(done: Sequence[Collective]) -> int:
     return next((lag for lag, fit in fits.items() if fit >= best - 0.02), 1)
 
 
-def _collective(entry: dict[str, Any]) -> Collective:
+def _collective(entry: dict[str, Any], generations: dict[str, dict[int, int]]) -> Collective:
+    backend, _, name = entry["profiling_name"].rpartition(":")
+    group = str(entry["process_group"][0]) + ("" if backend == "gloo" else ON_GPU)
+    known = generations.setdefault(group, {})
     sizes = entry["input_sizes"] or entry["output_sizes"]
     return Collective(
-        group=str(entry["process_group"][0]),
-        number=int(entry["collective_seq_id"]),
-        name=entry["profiling_name"].rpartition(":")[2],
+        group=group,
+        number=known.setdefault(entry["pg_id"], len(known)) * _GENERATION + int(entry["collective_seq_id"]),
+        name=name,
         size=sum(functools.reduce(operator.mul, shape, 1) for shape in sizes),
         dtype=str([*entry.get("input_dtypes", ()), *entry.get("output_dtypes", ()), ""][0]).lower(),
         finished=bool(entry["retired"]),

@@ -9,7 +9,7 @@ import threading
 import time
 from typing import Mapping, NamedTuple
 
-from . import collectives, hook, processes
+from . import collectives, hook, machine, processes
 from .child import Child
 from .collectives import Collective
 from .hookline import Answer, HookLine
@@ -30,8 +30,8 @@ class Evidence(NamedTuple):
     stack: Stack = ()
     # Of its DataLoader's workers, if it is waiting for those.
     workers: tuple[Stack, ...] = ()
-    # For each of its groups, how many collectives it has entered. None if it did not say.
-    entered: Mapping[str, int] | None = None
+    # For each of its groups, how many collectives it has entered, if it remembers. None if it did not say.
+    entered: Mapping[str, int | None] | None = None
     # The oldest that is unfinished, or else the latest.
     last: Collective | None = None
     waiting: bool = False
@@ -92,7 +92,7 @@ class Witnesses:
         """Of the first rank alone, as they all do the same."""
         for line in list(self._lines.values())[:1]:
             answer = line.await_answer(b"h", line.ask(b"h"), time.monotonic() + _PATIENCE)
-            return answer and collectives.step_length(collectives.history(answer.dumps))
+            return answer and collectives.step_length(collectives.history(answer.dumps)[0])
         return None
 
     def forget(self) -> None:
@@ -128,6 +128,7 @@ class Witnesses:
             found = _with_history(found, detailed.groups, detailed.dumps)
             if found.last is not None and found.last.finished and detailed.place != hook.COLLECTIVE:
                 found = found._replace(waiting=False)
+            found = found._replace(waiting=found.waiting or _is_in_wait(detailed))
             self._earlier[rank] = found
             return found
         # It may have exited between the two questions.
@@ -146,8 +147,17 @@ class Witnesses:
         return found
 
 
+def _is_in_wait(answer: Answer) -> bool:
+    """gloo does not record `isend` and `irecv`, and their `wait` has no frame. So the source line has to tell."""
+    if answer.place != hook.BLOCKED or not answer.stack:
+        return False
+    file, line, _ = answer.stack[0]
+    return ".wait()" in "".join(machine.read(file).split("\n")[line - 1 : line])
+
+
 def _with_history(found: Evidence, groups: list[str], dumps: list[bytes]) -> Evidence:
-    done = collectives.history(dumps)
-    entered = {**dict.fromkeys(groups, 0), **{one.group: one.number for one in done}}
+    done, is_whole = collectives.history(dumps)
+    names = [name + half for name in groups for half in ("", collectives.ON_GPU)]
+    entered = {**dict.fromkeys(names, 0 if is_whole else None), **{one.group: one.number for one in done}}
     last = next((one for one in done if not one.finished), done[-1] if done else None)
     return found._replace(entered=entered, last=last)

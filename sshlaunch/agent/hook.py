@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 NO_TORCH, ELSEWHERE, BLOCKED, COLLECTIVE = range(4)
 # How it has ended. JOINING is RAISED, and waiting for threads that are no daemons.
 RUNNING, RAISED, JOINING = range(3)
+_OUTERMOST = ("<module>", "_run_module_as_main")
 
 
 def install(scratch: str) -> None:
@@ -26,13 +27,25 @@ def install(scratch: str) -> None:
     import _thread
     import atexit
     import faulthandler
+    import gc
+
+    def is_ours() -> bool:
+        """A script may close the descriptor, and open a file of its own in its place."""
+        return os.path.samestat(os.fstat(fd), ours)
 
     def serve() -> None:
         starting.release()
         try:
-            while question := os.read(fd, 1):
-                data = b"\1%s%s\0" % (question, answer(question, sys._current_frames().get(main_thread)))
-                while data:
+            while is_ours() and (question := os.read(fd, 1)):
+                # Before Python 3.12, a collection inside _current_frames can deadlock the whole process.
+                collecting = gc.isenabled()
+                gc.disable()
+                try:
+                    data = b"\1%s%s\0" % (question, answer(question, sys._current_frames().get(main_thread)))
+                finally:
+                    if collecting:
+                        gc.enable()
+                while data and is_ours():
                     data = data[os.write(fd, data) :]
         except OSError:
             pass
@@ -47,6 +60,7 @@ def install(scratch: str) -> None:
         agent.close()
         return
     fd = agent.detach()
+    ours = os.fstat(fd)
     # For a rank that holds the GIL, where the thread cannot run, and for forked workers, which lack the thread.
     # Dumping all threads can crash the process.
     faulthandler.register(_signal.SIGURG, fd, all_threads=False)
@@ -73,14 +87,17 @@ def answer(question: bytes, frame: "FrameType | None") -> bytes:
     place = place_of(frame)
     # A mark on the frame tells one long call from many short ones, where there is no recorder to count them.
     is_new = frame is not None and frame.f_trace_lines
-    if frame is not None and place == COLLECTIVE and sys.modules.get("bdb") is None:
+    if frame is not None and place == COLLECTIVE and frame.f_trace is None:
         frame.f_trace_lines = False
+    # Shells and test runners leave a last traceback too, but theirs does not begin in the script.
+    last = getattr(sys, "last_traceback", None)
+    has_raised = last is not None and last.tb_frame.f_code.co_name in _OUTERMOST
     lines, outermost = [], ""
-    while frame is not None and (question != b"s" or hasattr(sys, "last_value")):
+    while frame is not None and (question != b"s" or has_raised):
         code = frame.f_code
         lines.append(f'  File "{code.co_filename}", line {frame.f_lineno} in {code.co_name}\n')
         frame, outermost = frame.f_back, code.co_name
-    has_ended = hasattr(sys, "last_value") and outermost not in ("<module>", "_run_module_as_main")
+    has_ended = has_raised and outermost not in _OUTERMOST
     ending = (JOINING if outermost == "_shutdown" else RAISED) if has_ended else RUNNING
     parts = [b"%d %d %d" % (place, is_new, ending), "".join(lines).encode("utf-8", "replace"), group_names()]
     dumps = [dump(name, question == b"h") for name in ("_dump_fr_trace_json", "_dump_nccl_trace_json")]

@@ -27,7 +27,7 @@ def ps_command(values: dict[str, Any], words: list[str]) -> int:
     rows = [["RUN", "STATUS", "TIME", "RANKS", "HOSTS", "COMMAND"], *map(_row, shown)]
     print("\n".join(aligned(rows)))
     if name is not None:
-        print("\n".join(map(printable, _describe(_details(runs[0])))))
+        print("\n".join(map(printable, _describe(_details(runs[0]), runs[0].status == "died"))))
     if len(runs) > len(shown):
         print(f"sshlaunch: older runs left out: {len(runs) - len(shown)}. --json lists all", file=sys.stderr)
     return 0
@@ -102,12 +102,14 @@ def _details(run: StoredRun) -> dict[str, Any]:
     }
 
 
-def _describe(details: dict[str, Any]) -> list[str]:
+def _describe(details: dict[str, Any], has_died: bool) -> list[str]:
     rows = [
         [
             str(attempt["attempt"]),
-            attempt["reason"] or "running",
-            _duration(attempt["started"], attempt["ended"]) if attempt["started"] else "",
+            attempt["reason"] or ("unknown" if has_died else "running"),
+            _duration(attempt["started"], attempt["ended"])
+            if attempt["ended" if has_died else "started"]
+            else "",
             _cut(fold(attempt["hosts"]), 30),
             "" if attempt["cause"] == attempt["reason"] else attempt["cause"] or "",
         ]

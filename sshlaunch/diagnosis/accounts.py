@@ -39,7 +39,9 @@ def headline(
         return undecided
     who, first = waits.on_hosts(blame.ranks, hosts), blame.ranks[0]
     if not blame.certain:
-        return f"{undecided}. It may be {who}"
+        return f"{undecided}. It may be {who}" + (
+            ", which left first, with code 0" if blame.kind == "left" else ""
+        )
     if blame.kind == "stuck":
         stack = evidence[first].stack if first in evidence else ()
         if len(blame.ranks) > 1:

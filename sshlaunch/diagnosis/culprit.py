@@ -45,14 +45,18 @@ def find_blame(
             "mismatch", tuple(sorted(rank for side, _ in sides[is_clear:] for rank in side)), is_clear
         )
 
-    waiting = victims | set(late) | {rank for rank, found in evidence.items() if found.waiting}
+    blocked = {rank for rank, found in evidence.items() if found.waiting} - waits.in_passing(evidence)
+    waiting = victims | set(late) | blocked
     free = [rank for rank in ranks if rank not in waiting]
     awaited = frozenset().union(*set(late.values()))
-    # It has logged its error, and then either exited with 0 or not yet exited at all.
-    confessed = [rank for rank in free if rank in words and wording.just_raised(words[rank])]
+    # It has logged its error and left the script. One that is still in the script has caught the error and gone on.
+    going_on = {rank for rank, found in evidence.items() if found.alive and found.stack and not found.raised}
+    confessed = [
+        rank for rank in free if rank in words and rank not in going_on and wording.just_raised(words[rank])
+    ]
     if not waiting:
         left = [rank for rank in confessed if rank in ended]
-        return Blame("left", (left[0],), certain=True) if left else None
+        return Blame("left", (left[0],), certain=False) if left else None
     # Where the recorder names nobody, anyone who was not waiting may be the one.
     suspects = [
         rank for rank in free if rank in awaited or _has_no_record(evidence.get(rank), rank in ended)
@@ -98,7 +102,7 @@ def _is_victim(said: RankExited, found: Evidence | None, others_are_late: bool) 
     has_waited, has_error = found.waited >= _LONG_WAIT, wording.just_raised(said)
     if others_are_late:
         # Its last collective cannot have ended well.
-        return has_waited or not has_error
+        return not has_error or (has_waited and wording.raised_in_collective(said))
     return has_waited and not has_error and said.returncode == -signal.SIGABRT
 
 

@@ -6,13 +6,13 @@ import functools
 import re
 from collections.abc import Mapping
 
-from ..agent.collectives import Collective
+from ..agent.collectives import ON_GPU, Collective
 from ..agent.evidence import Evidence
 from ..hosts import fold, name_ranks
 from . import stacks
 
 # The name of the group of all ranks. A rank that has yet to join it has entered none of its collectives.
-_WORLD = "0"
+_WORLD = ("0", "0" + ON_GPU)
 # Elsewhere, as in a gather, ranks may rightly bring different sizes.
 _SAME_SIZE = re.compile("all_?reduce|broadcast|reduce")
 _MOST_LINES = 8
@@ -23,17 +23,33 @@ def late_for(evidence: Mapping[int, Evidence]) -> dict[int, frozenset[int]]:
 
     @functools.cache
     def absent(group: str, number: int) -> frozenset[int]:
-        outside = 0 if group == _WORLD else number
-        return frozenset(
-            rank
-            for rank, found in evidence.items()
-            if found.entered is not None and found.entered.get(group, outside) < number
-        )
+        outside = 0 if group in _WORLD else None
+        counts = {
+            rank: one.entered.get(group, outside) for rank, one in evidence.items() if one.entered is not None
+        }
+        return frozenset(rank for rank, count in counts.items() if count is not None and count < number)
 
+    passing = in_passing(evidence)
     late = {
-        rank: absent(found.last.group, found.last.number) for rank, found in evidence.items() if found.last
+        rank: absent(found.last.group, found.last.number)
+        for rank, found in evidence.items()
+        if found.last and rank not in passing
     }
     return {rank: others for rank, others in late.items() if others}
+
+
+def in_passing(evidence: Mapping[int, Evidence]) -> set[int]:
+    """The ranks that have only just begun to wait, as those of a healthy group do at every step."""
+    longest = max((found.waited for found in evidence.values()), default=0.0)
+    return {
+        rank
+        for rank, found in evidence.items()
+        if found.alive
+        and found.waiting
+        and found.last
+        and not found.last.finished
+        and found.waited < longest / 4
+    }
 
 
 def mismatch(evidence: Mapping[int, Evidence]) -> list[tuple[list[int], Collective]]:
@@ -59,9 +75,10 @@ def describe_mismatch(sides: list[tuple[list[int], Collective]]) -> str:
 
 def describe_chain(evidence: Mapping[int, Evidence], hosts: Mapping[int, str]) -> list[str]:
     """A line for each collective that is held up, and for the ranks that wait where no recorder sees it."""
-    late, groups = late_for(evidence), dict[tuple[str, frozenset[int]], list[int]]()
+    late, passing = late_for(evidence), in_passing(evidence)
+    groups = dict[tuple[str, frozenset[int]], list[int]]()
     for rank, found in sorted(evidence.items()):
-        if rank in late or found.waiting:
+        if rank in late or (found.waiting and rank not in passing):
             name = found.last.name if found.last and (rank in late or not found.last.finished) else None
             groups.setdefault((name or stacks.place(found.stack), late.get(rank, frozenset())), []).append(
                 rank

@@ -61,6 +61,11 @@ def just_raised(ended: RankExited) -> bool:
     return bool(traceback) and lines_after(traceback) < 15 and not interrupted
 
 
+def raised_in_collective(ended: RankExited) -> bool:
+    frames = [line for line in own_traceback(ended.out, ended.err)[1] if line.startswith('  File "')]
+    return bool(frames) and "torch/distributed/distributed_c10d.py" in frames[-1]
+
+
 def is_cause(ended: RankExited) -> bool:
     """Whether this exit seems to settle the question, so that there is no need to wait for others."""
     return ended.returncode != 0 and not ended.signalled and not is_victim(ended)

@@ -131,7 +131,7 @@ class JobOptions(GroupSpec):
     max_restarts: int = option(0, SUPERVISION, integer(0, 10**6), "--max-restarts N",
         "restart all ranks after a failure; hosts beyond --num-nodes stand by as spares")
     hang_timeout: float | None = option(None, SUPERVISION, seconds(0.1), "--hang-timeout SECONDS",
-        "stop when no rank has written or finished a collective for this long")
+        "stop when no rank has written or entered a collective for this long")
     stall_timeout: float | None = option(None, SUPERVISION, seconds(0.1), "--stall-timeout SECONDS",
         "stop when a rank has waited this long in one collective")
 

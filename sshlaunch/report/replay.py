@@ -31,18 +31,14 @@ def replay(run: StoredRun, console: Console, *, follow: bool, only: int | None =
 
     while True:
         # The record is read before the events and the logs, so what it says is over gets shown whole.
-        for event in _new_events(run.folder.events, offsets):
+        for event in new_events(run.folder.events, offsets):
             if event.get("event") == "attempt_ended":
                 run = dataclasses.replace(run, record={**run.record, "attempts": _attempts(run)})
                 show_logs()
                 console.flush()
                 current += 1
-            elif only is not None:
-                continue
-            elif event.get("event") == "notice":
-                console.handle(events.Notice(event["level"], event["text"]))
-            elif event.get("event") == "restarting":
-                console.say(event["report"])
+            elif only is None:
+                say_event(event, console)
         show_logs()
         if not (follow and run.live) or (only is not None and current > only) or console.has_no_reader:
             # On a full disk, the events may stop before the logs do.
@@ -55,12 +51,19 @@ def replay(run: StoredRun, console: Console, *, follow: bool, only: int | None =
         run = StoredRun.read(run.folder)
 
 
+def say_event(event: dict[str, Any], console: Console) -> None:
+    if event.get("event") == "notice":
+        console.handle(events.Notice(event["level"], event["text"]))
+    elif event.get("event") == "restarting":
+        console.say(event["report"])
+
+
 def _attempts(run: StoredRun) -> list[dict[str, Any]]:
     """As they are now: one may have begun and ended since the record was read."""
     return list(StoredRun.read(run.folder).record["attempts"])
 
 
-def _new_events(path: Path, offsets: dict[Path, int]) -> Iterator[dict[str, Any]]:
+def new_events(path: Path, offsets: dict[Path, int]) -> Iterator[dict[str, Any]]:
     with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
         file.seek(offsets.get(path, 0))
         for line in file:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import datetime
 import io
+import math
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,6 +16,7 @@ from ..runs.line_index import STREAMS, Span
 from ..runs.stored import StoredRun
 from .console import Console
 from .lines import MAX_LINE, Lines
+from .replay import new_events, say_event
 
 _BLOCK = 1 << 20
 _POLL = 0.1
@@ -31,6 +33,7 @@ class View:
 def show_timeline(run: StoredRun, console: Console, view: View) -> StoredRun:
     """Returns the run as it was when the last of its lines had been shown."""
     readers: dict[int, _Reader] = {}
+    offsets: dict[Path, int] = {}
     is_first = True
     while True:
         # The record is read before the logs, so what it says is over gets shown whole.
@@ -46,6 +49,10 @@ def show_timeline(run: StoredRun, console: Console, view: View) -> StoredRun:
                 wanted = reader.keep_only(wanted)
         for reader in readers.values():
             reader.show_new()
+        # A follower also hears what sshlaunch says from now on, such as that a rank is at a breakpoint.
+        for event in new_events(run.folder.events, offsets) if view.follow else ():
+            if not is_first:
+                say_event(event, console)
         if not going_on or console.has_no_reader:
             return run
         time.sleep(_POLL)
@@ -72,6 +79,8 @@ class _Reader:
             if console.shows(rank["rank"], stream)
         }
         self._next_entry = 0
+        # Entries from here on came after `keep_only` had looked at the index, and perhaps before it saw the logs.
+        self._first_unseen_entry = math.inf
         # By source, how much of its log has been shown or passed over.
         self._shown = dict.fromkeys(self._logs, 0)
         self._skips = self._is_done = False
@@ -81,7 +90,7 @@ class _Reader:
         self._skips = True
         with self._index() as index:
             # Before the logs are looked at, so that a line that comes meanwhile is not lost.
-            self._next_entry = line_index.count(index)
+            self._first_unseen_entry = self._next_entry = line_index.count(index)
             sizes = {source: _size(path) for source, (_, path) in self._logs.items()}
             if not self._is_indexed:
                 self._shown = {
@@ -116,7 +125,9 @@ class _Reader:
             return
         with self._index() as index:
             numbers = range(self._next_entry, line_index.count(index))
-            for _, span in line_index.spans(index, numbers, self._logs):
+            for number, span in line_index.spans(index, numbers, self._logs):
+                if number >= self._first_unseen_entry:
+                    self._shown[span.source] = span.start
                 self._show(span)
                 if self._console.has_no_reader:
                     return

@@ -112,6 +112,8 @@ async def _debug(
         writer, {"note": f"attached to {stop.name}. `continue` lets it run on, and Ctrl-D leaves it waiting"}
     )
     await driver.breakpoints.converse(stop, ask)
+    while again := await driver.breakpoints.next_stop_of(stop):
+        await driver.breakpoints.converse(stop := again, ask)
     await _send(
         writer,
         {

@@ -95,6 +95,16 @@ def test_a_rank_that_crashed_while_it_waited_is_not_cleared(dead):
     assert blame((*dead, at(8, alive=False, waited=100)), at(7)) == Blame("failed", (0,), True)
 
 
+def test_a_rank_with_an_error_of_its_own_is_not_cleared_by_a_peer_that_is_late():
+    assert blame(at(7), (1, OUT_OF_MEMORY, at(8, alive=False, waited=3))) == Blame("failed", (1,), True)
+
+
+def test_a_traceback_that_a_living_rank_has_logged_and_survived_is_no_confession():
+    assert blame(at(8, waiting=True), at(7)._replace(err=OWN_ERROR), stalled=True) == Blame(
+        "stuck", (1,), True
+    )
+
+
 def test_the_chain_is_followed_to_the_rank_that_waits_for_nobody():
     ranks = at(5, "x", waiting=True), at(5, "y", waiting=True, x=4), at(4, "y"), at(9, "z")
     assert blame(*ranks, stalled=True) == Blame("stuck", (2,), True)
@@ -145,4 +155,4 @@ def test_a_watchdogs_message_is_shown_and_its_frames_are_not():
     "dump", [b"", b"[]", b'{"pg_status": 1, "entries": [{"time_created_ns": 1}]}', b"\x80"]
 )
 def test_a_recorder_of_another_shape_reads_as_none(dump):
-    assert (counts(dump), history([dump])) == (None, [])
+    assert (counts(dump), history([dump])) == (None, ([], True))

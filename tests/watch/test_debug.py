@@ -71,3 +71,24 @@ def test_elsewhere_debug_attaches_and_no_timeout_runs_meanwhile(request, cluster
 def test_pythonbreakpoint_is_obeyed(launch, script):
     run = launch.run(*DIRECT, "--nproc-per-node", 2, "--env", "PYTHONBREAKPOINT=0", script(JOB))
     assert run.returncode == 0 and "result 1 141" in run.out
+
+
+def test_debug_stays_with_a_rank_that_stops_in_a_loop_and_a_follower_is_told(launch, script, tmp_path):
+    path = script("""
+        import os, time
+        print("begun")
+        while not os.path.exists("go"):
+            time.sleep(0.02)
+        for step in (70, 80):
+            breakpoint()
+            pass
+    """)
+    run = launch(*DIRECT, path)
+    run.wait_for("begun")
+    follower = launch("logs", "-f", "--tail", 1)
+    follower.wait_for("begun")
+    (tmp_path / "go").touch()
+    follower.wait_for("is at a breakpoint")
+    said = debug(launch, "p step\nc\np step\nc\n").out
+    assert "p step\n70" in said and "p step\n80" in said
+    assert run.wait().returncode == 0 == follower.wait().returncode and "breakpoint" not in follower.out

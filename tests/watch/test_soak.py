@@ -7,7 +7,8 @@ from support.scripts import ready
 
 from sshlaunch.runs import control
 
-# DDP with several buckets, while threads, workers and groups come and go.
+# DDP with several buckets, while threads, workers and groups come and go. Collecting a threading.local takes the
+# interpreter lock that a look at the frames holds.
 JOB = """
     import os, threading, torch, torch.distributed as dist
     dist.init_process_group("gloo")
@@ -20,6 +21,8 @@ JOB = """
         group = dist.new_group()
         for batch in torch.utils.data.DataLoader(torch.randn(200, 128), 8, num_workers=1):
             threading.Thread(target=lambda: batch.sum()).start()
+            garbage = [threading.local()]
+            garbage.append(garbage)
             optimiser.zero_grad(), model(batch).square().mean().backward(), optimiser.step()
         dist.all_reduce(over := torch.tensor(float(os.path.exists("finish"))), group=group)
         dist.destroy_process_group(group)

@@ -87,6 +87,7 @@ def test_a_stall_timeout_restarts_a_job_however_much_it_prints(gloo):
 
 def test_without_a_recorder_the_stacks_tell_a_stall_from_a_busy_loop(gloo):
     source = """
+        import pdb
         dist.init_process_group("gloo")
         began = time.monotonic()
         while True:
@@ -99,6 +100,41 @@ def test_without_a_recorder_the_stacks_tell_a_stall_from_a_busy_loop(gloo):
     """
     run = gloo(source, "--stall-timeout", 2, env={"TORCH_FR_BUFFER_SIZE": 0}).wait()
     assert (run.returncode, run.record["culprit"]["rank"], run.out.count("looped")) == (124, 1, 3)
+
+
+BYSTANDERS = {
+    "a healthy group": """
+        pair, others = dist.new_group([0, 1]), dist.new_group([2, 3])
+        while True:
+            time.sleep([0, 0.2, 0, 600][rank]), dist.all_reduce(torch.ones(4), group=others if rank > 1 else pair)
+    """,
+    "irecv": """
+        rank == 3 and time.sleep(600)
+        rank == 1 and dist.irecv(torch.ones(1), 3).wait()
+        dist.barrier()
+    """,
+    "a collective that the recorder has forgotten": """
+        pair = dist.new_group([0, 1])
+        dist.barrier()
+        for _ in range(20 * (rank < 2)):
+            dist.all_reduce(torch.ones(1), group=pair)
+        dist.recv(torch.ones(1), 3) if rank < 3 else time.sleep(600)
+    """,
+    "a second init_process_group": """
+        dist.barrier(), dist.barrier(), dist.destroy_process_group()
+        dist.init_process_group("gloo", f"file://{os.getcwd()}/store", rank=rank, world_size=4)
+        rank == 3 and time.sleep(600)
+        dist.barrier()
+    """,
+}
+
+
+@pytest.mark.parametrize("case", BYSTANDERS)
+def test_a_bystander_is_not_blamed_for_a_stall(gloo, case):
+    source = 'dist.init_process_group("gloo")' + textwrap.dedent(BYSTANDERS[case])
+    env = {"TORCH_FR_BUFFER_SIZE": 10}
+    run = gloo(source, "--stall-timeout", 2, ranks=4, env=env).wait()
+    assert (run.returncode, run.record["suspects"], run.record["culprit"]["rank"]) == (124, [3], 3)
 
 
 def test_a_mismatch_is_reported_as_such(gloo):
@@ -132,7 +168,7 @@ def test_a_quiet_job_whose_collectives_advance_is_not_hung_and_one_that_stops_is
     run.wait()
     assert run.returncode == 124 and (tmp_path / "finished").exists()
     assert (
-        "rank 1 on localhost exited with code 0" in run.record["report"]
+        "rank 1 on localhost, which left first, with code 0" in run.record["report"]
         and "no such shard" in run.record["report"]
     )
 
@@ -179,3 +215,19 @@ def test_a_rank_that_has_raised_fails_although_a_thread_keeps_it_alive(launch, s
         "raised an exception, and did not exit" in run.err
         and "AssertionError: bad batch" in run.record["report"]
     )
+
+
+def test_an_old_traceback_and_a_closed_descriptor_do_no_harm(launch, script):
+    path = script("""
+        import code, os, threading, time
+        code.InteractiveInterpreter().runsource("1/0")
+        if os.environ["RANK"] == "1":
+            os.closerange(3, 100)
+        files = [open(f"data{os.getpid()}-{number}", "w+b") for number in range(8)]
+        def upload():
+            time.sleep(8)
+            print("uploaded", sum(os.path.getsize(file.name) for file in files))
+        threading.Thread(target=upload).start()
+    """)
+    run = launch.run(*DIRECT, "--nproc-per-node", 2, "--lost-timeout", 10, path)
+    assert (run.returncode, run.out.count("uploaded 0")) == (0, 2)

@@ -71,6 +71,15 @@ class Breakpoints:
         finally:
             stop.is_taken = False
 
+    async def next_stop_of(self, stop: Stop) -> Stop | None:
+        """A rank that stops again at once, as in a loop, keeps its debugger."""
+        for _ in range(20 if stop.over.is_set() else 0):
+            again = [one for one in self.stops.values() if one.name == stop.name and not one.is_taken]
+            if again:
+                return again[0]
+            await asyncio.sleep(0.05)
+        return None
+
     def _end(self, key: tuple[str, int]) -> None:
         if (stop := self.stops.pop(key, None)) is not None:
             stop.over.set()

@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable
 
 from ...agent import protocol
+from ...agent.evidence import Evidence
 from ...agent.serve import Agent
 from ...diagnosis.accounts import describe_stall
 from ...diagnosis.stragglers import Stragglers
@@ -46,8 +47,9 @@ class Watcher:
         self._has_new_round = False
         self._step_length: int | None = None
         self._named: set[int] = set()
-        # The waits that have been looked into, each as a rank, its number for the wait, and the time limit.
-        self._examined: set[tuple[int, int, float]] = set()
+        # The waits that the user has been told of, each as a rank and its number for the wait.
+        self._warned_of: set[tuple[int, int]] = set()
+        self._next_look = 0.0
 
     def note_progress(self) -> None:
         self._progress_at = time.monotonic()
@@ -70,10 +72,11 @@ class Watcher:
         while self._state().phase <= Phase.RUNNING:
             await asyncio.sleep(min([10.0, *timeouts]) / 10)
             clients = self._questions.busy(self._state())
-            # Ranks that have not started, wait for our console or cannot be heard are not the ones that hang.
-            if self._paused() or any(client.throttled or client in self._agents.silent for client in clients):
+            if self._paused() or any(client in self._agents.silent for client in clients):
                 self._progress_at = self._resumed_at = time.monotonic()
-            elif self._state().awaited:
+                continue
+            # Ranks that have not started, or wait for our console, are not the ones that hang.
+            if self._state().awaited or any(client.throttled for client in clients):
                 self.note_progress()
             else:
                 await self._look_for_stall()
@@ -101,37 +104,40 @@ class Watcher:
 
     async def _look_for_stall(self) -> None:
         timeout, since_resuming = self._spec.stall_timeout, time.monotonic() - self._resumed_at
-        limits = [limit for limit in (timeout, STALL_WARNING) if limit and limit <= (timeout or limit)]
-        running = [one for rank, one in self._latest.items() if rank in self._state().running]
-        for limit in limits:
-            overdue = {
-                (one.rank, one.waits[-1], limit)
-                for one in running
-                if min(one.waited, since_resuming) >= limit
-            }
-            # Ranks that join a stall later are no news.
-            is_new, self._examined = (
-                not overdue & self._examined,
-                {key for key in self._examined if key[2] != limit},
-            )
-            self._examined |= overdue
-            if overdue and is_new:
-                await self._confirm_stall(limit)
-                return
+        waits = {
+            (rank, one.waits[-1]): min(one.waited, since_resuming)
+            for rank, one in self._latest.items()
+            if rank in self._state().running and one.waited
+        }
+        longest = max(waits.values(), default=0.0)
+        self._warned_of &= waits.keys()
+        if timeout and longest >= timeout:
+            if await self._confirm_stall(timeout):
+                self._tell(Hung(f"a rank has waited {timeout:g} s in one collective (--stall-timeout)"))
+        # Ranks that join a stall later are no news.
+        elif (
+            longest >= STALL_WARNING
+            and not self._warned_of
+            and (found := await self._confirm_stall(STALL_WARNING))
+        ):
+            self._warned_of = {wait for wait, seconds in waits.items() if seconds >= STALL_WARNING}
+            stalled, evidence = found
+            suspects, text = describe_stall(STALL_WARNING, self._hosts, self._state().exits, evidence)
+            self._agents.emit(Stalled(self._state().plan.attempt, stalled, suspects))
+            self._agents.emit(Notice("warning", text))
 
-    async def _confirm_stall(self, limit: float) -> None:
+    async def _confirm_stall(self, limit: float) -> tuple[tuple[int, ...], dict[int, Evidence]] | None:
+        """The ranks that have waited so long by their recorders too, and the evidence of all."""
+        if time.monotonic() < self._next_look:
+            return None
         evidence = await self._questions.examine(self._state(), history=True, force=False)
         stalled = tuple(
             sorted(rank for rank, found in evidence.items() if found.waiting and found.waited >= limit)
         )
-        if not stalled or self._paused() or self._state().phase is not Phase.RUNNING:
-            return
-        if limit == self._spec.stall_timeout:
-            self._tell(Hung(f"a rank has waited {limit:g} s in one collective (--stall-timeout)"))
-            return
-        suspects, text = describe_stall(limit, self._hosts, self._state().exits, evidence)
-        self._agents.emit(Stalled(self._state().plan.attempt, stalled, suspects))
-        self._agents.emit(Notice("warning", text))
+        if stalled and not self._paused() and self._state().phase is Phase.RUNNING:
+            return stalled, evidence
+        self._next_look = time.monotonic() + limit / 4
+        return None
 
     async def _look_for_straggler(self) -> None:
         if not self._has_new_round:
