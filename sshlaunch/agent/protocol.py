@@ -31,6 +31,7 @@ class Settings(TypedDict):
 
     lost_timeout: float
     window: int
+    sampling: bool
 
 
 def beat_interval(lost_timeout: float) -> float:

@@ -30,6 +30,16 @@ class Sampler:
         self._waits: dict[int, list[int]] = {}
         self._asked_at = 0.0
 
+    def cover_start(self) -> None:
+        """Until the first beat there is no round, but a wait that begins so early has to be timed too."""
+
+        def look() -> None:
+            for line in self._lines.values() if not self._round else ():
+                line.sample()
+
+        for quarter in range(1, round(4 * protocol.beat_interval(self._uplink.lost_timeout))):
+            self._loop.later(quarter / 4, look)
+
     def begin_round(self, number: int) -> None:
         self._round, self._waits = number, {rank: [] for rank in self._lines}
         # Uneven, so that they cannot keep step with the job, and the same on every host.

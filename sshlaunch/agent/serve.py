@@ -49,6 +49,7 @@ FUNCTIONS: tuple[Callable[..., Any], ...] = (
 class Agent:
     def __init__(self, settings: protocol.Settings, scratch: Scratch) -> None:
         self._scratch = scratch
+        self._is_sampling = settings["sampling"]
         self._loop = Loop()
         self._uplink = Uplink(self._loop, settings, self._on_message, self._on_lost)
         self._attempt: Attempt | None = None
@@ -138,6 +139,8 @@ class Agent:
                 self._loop, self._uplink, message, self._scratch, self._zygote, self._done
             )
             self._attempt.start()
+            if self._is_sampling:
+                self._attempt.sampler.cover_start()
         elif attempt is None or attempt.number != message.attempt:
             pass
         elif isinstance(message, protocol.Relay):

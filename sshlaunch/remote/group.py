@@ -195,7 +195,9 @@ class AgentGroup:
         startup = bootstrap.Startup(
             python or self.request.layers.python, python is None, folder, spec.setup, spec.wrap
         )
-        settings = protocol.Settings(lost_timeout=spec.lost_timeout, window=self._window)
+        settings = protocol.Settings(
+            lost_timeout=spec.lost_timeout, window=self._window, sampling=self.request.sampling
+        )
         stream = self._connector.open_shell(host, abort, note)
         try:
             timeout = max(spec.lost_timeout, spec.connect_timeout)

@@ -137,6 +137,19 @@ def test_a_bystander_is_not_blamed_for_a_stall(gloo, case):
     assert (run.returncode, run.record["suspects"], run.record["culprit"]["rank"]) == (124, [3], 3)
 
 
+def test_a_wait_before_the_first_heartbeat_is_timed_too(gloo):
+    source = """
+        dist.init_process_group("gloo")
+        group = dist.new_group(timeout=datetime.timedelta(seconds=2))
+        rank == 1 and time.sleep(600)
+        try:
+            dist.barrier(group)
+        except RuntimeError:
+            sys.exit(1)
+    """
+    assert gloo(source, ranks=2, lost_timeout=300).wait().record["culprit"]["rank"] == 1
+
+
 def test_a_mismatch_is_reported_as_such(gloo):
     source = """
         dist.init_process_group("gloo")
