@@ -12,14 +12,17 @@ SAGEMAKER := .venv/sagemaker
 # As a plain path: the default import hook would double the start-up of every Python in the venv.
 EDITABLE := --config-settings editable_mode=compat -e
 
-.PHONY: demo test integration lint bench
+.PHONY: demo test trials integration lint bench
 .DELETE_ON_ERROR:
 
 demo: $(INSTALLED)
 	@$(BIN)/python examples/demo.py
 
 test: $(INSTALLED)
-	$(BIN)/python -m pytest -m 'not integration' $(PYTEST_ARGS)
+	$(BIN)/python -m pytest -m 'not integration and not trial' $(PYTEST_ARGS)
+
+trials: $(INSTALLED)
+	$(BIN)/python -m pytest -m trial $(PYTEST_ARGS)
 
 integration: $(INTEGRATION_INSTALLED)
 	$(BIN)/python -m pytest -m integration $(PYTEST_ARGS)

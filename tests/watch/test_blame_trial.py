@@ -62,6 +62,7 @@ FAULTS = {
 }
 
 
+@pytest.mark.trial
 @pytest.mark.parametrize("seed", range(max(len(FAULTS), int(os.environ.get("SSHLAUNCH_BLAME_TRIALS", "0")))))
 def test_the_culprit_is_named(request, launch, script, leaks, seed):
     chance, kind = random.Random(seed), list(FAULTS)[seed % len(FAULTS)]

@@ -3,6 +3,7 @@
 import json
 import os
 
+import pytest
 from support.scripts import ready
 
 from sshlaunch.runs import control
@@ -39,6 +40,7 @@ WITH_HISTORY = """
 """
 
 
+@pytest.mark.trial
 def test_a_busy_job_survives_being_sampled_without_a_pause(launch, script, tampered, tmp_path):
     run = launch("--preload=torch", "--nproc-per-node=2", *tampered("evidence", WITH_HISTORY), script(JOB))
     ready(run, 2)

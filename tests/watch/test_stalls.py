@@ -58,6 +58,7 @@ CHAIN = """
 """
 
 
+@pytest.mark.trial
 def test_by_default_a_stall_of_two_minutes_is_a_warning_that_follows_the_chain(gloo):
     run = gloo(CHAIN, lost_timeout=300)
     run.wait_for("warning: ranks have waited 120 s", timeout=170)
@@ -85,6 +86,7 @@ def test_a_stall_timeout_restarts_a_job_however_much_it_prints(gloo):
     assert "a rank has waited 2 s in one collective (--stall-timeout)" in run.err
 
 
+@pytest.mark.trial
 def test_without_a_recorder_the_stacks_tell_a_stall_from_a_busy_loop(gloo):
     source = """
         import pdb
@@ -130,6 +132,7 @@ BYSTANDERS = {
 
 
 @pytest.mark.parametrize("case", BYSTANDERS)
+@pytest.mark.trial
 def test_a_bystander_is_not_blamed_for_a_stall(gloo, case):
     source = 'dist.init_process_group("gloo")' + textwrap.dedent(BYSTANDERS[case])
     env = {"TORCH_FR_BUFFER_SIZE": 10}
@@ -137,6 +140,7 @@ def test_a_bystander_is_not_blamed_for_a_stall(gloo, case):
     assert (run.returncode, run.record["suspects"], run.record["culprit"]["rank"]) == (124, [3], 3)
 
 
+@pytest.mark.trial
 def test_a_wait_before_the_first_heartbeat_is_timed_too(gloo):
     source = """
         dist.init_process_group("gloo")
@@ -150,6 +154,7 @@ def test_a_wait_before_the_first_heartbeat_is_timed_too(gloo):
     assert gloo(source, ranks=2, lost_timeout=300).wait().record["culprit"]["rank"] == 1
 
 
+@pytest.mark.trial
 def test_a_mismatch_is_reported_as_such(gloo):
     source = """
         dist.init_process_group("gloo")
@@ -160,6 +165,7 @@ def test_a_mismatch_is_reported_as_such(gloo):
     assert run.record["suspects"] == [3]
 
 
+@pytest.mark.trial
 def test_a_quiet_job_whose_collectives_advance_is_not_hung_and_one_that_stops_is(gloo, tmp_path):
     source = """
         dist.init_process_group("gloo")
@@ -186,6 +192,7 @@ def test_a_quiet_job_whose_collectives_advance_is_not_hung_and_one_that_stops_is
     )
 
 
+@pytest.mark.trial
 def test_the_stuck_host_is_replaced_and_not_the_one_that_timed_out(make_cluster, launch, script):
     hosts = make_cluster({"a": 1, "b": {"env": {"SICK": 1}}, "spare": 1})
     source = """
@@ -208,6 +215,7 @@ def test_the_stuck_host_is_replaced_and_not_the_one_that_timed_out(make_cluster,
     assert "train.py:5 in __getitem__" in report.partition("a DataLoader worker of rank 1:")[2]
 
 
+@pytest.mark.trial
 def test_a_script_with_a_store_of_its_own_under_torchrun_is_told_the_cure(launch, script):
     path = script(PRELUDE + 'dist.init_process_group("gloo", "tcp://127.0.0.1:1", rank=rank, world_size=1)')
     run = launch.run("--stall-timeout", 1, "--lost-timeout", 10, path, env=QUICK_TORCH)
@@ -230,6 +238,7 @@ def test_a_rank_that_has_raised_fails_although_a_thread_keeps_it_alive(launch, s
     )
 
 
+@pytest.mark.trial
 def test_an_old_traceback_and_a_closed_descriptor_do_no_harm(launch, script):
     path = script("""
         import code, os, threading, time

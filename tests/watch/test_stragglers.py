@@ -46,6 +46,7 @@ def start(launch, script, seed, kinds, has_slow_rank):
     return run, slow
 
 
+@pytest.mark.trial
 @pytest.mark.parametrize("seed", range(TRIALS))
 def test_a_rank_that_is_a_fifth_slower_is_named_once(launch, script, seed):
     run, slow = start(launch, script, seed, ["ddp", "plain", "evaluates"], True)
@@ -64,6 +65,7 @@ def test_a_rank_that_is_a_fifth_slower_is_named_once(launch, script, seed):
     )
 
 
+@pytest.mark.trial
 @pytest.mark.parametrize("seed", range(TRIALS))
 def test_with_no_slow_rank_nobody_is_named(launch, script, seed):
     run, _ = start(launch, script, seed, ["evaluates", "ddp", "plain"], False)
