@@ -182,13 +182,10 @@ _ALL = [
         "watch",
         "A DDP step, 2 hosts x 1, `direct`",
         [(2, Rig)],
-        _race(
-            trials.ddp,
-            1,
-            {"sshlaunch": DIRECT, "not watched": lambda *job: ["env", "SSHLAUNCH_WATCH=0", *DIRECT(*job)]},
-        ),
+        _race(trials.ddp, 1, {"sshlaunch": DIRECT}),
         [
-            Row(against="not watched"),
+            Row(),
+            Row("what watching adds to it", figure="slowdown", limit=1),
             Row("CPU of the hook and the agent, as a share of it", figure="cpu", limit=1),
         ],
         repeat=3,

@@ -107,7 +107,11 @@ def ddp(rig: Rig, launcher: Launcher, slots: int) -> Sample:
     with rig.run(launcher(rig, slots, [_workload("ddp")])) as run:
         run.finish()
         reports = _from_every_rank(run, "trained", rig, slots)
-    return {"time": float(reports[0]["step"]), "cpu": max(float(report["cpu"]) for report in reports)}
+    return {
+        "time": float(reports[0]["step"]),
+        "cpu": max(float(report["cpu"]) for report in reports),
+        "slowdown": float(reports[0]["slowdown"]),
+    }
 
 
 def tail(rig: Rig) -> Sample:

@@ -1,6 +1,12 @@
-"""Real DDP steps. It reports their time, and the CPU that the hook's thread and the agent took meanwhile."""
+"""Real DDP steps, and what watching them costs.
+
+A shared machine's speed drifts by far more than that. So one job is timed in short blocks that alternate, and the
+agent, which asks the questions, is stopped for every other block.
+"""
 
 import os
+import signal
+import statistics
 import time
 from pathlib import Path
 
@@ -23,16 +29,29 @@ def steps(count):
         optimiser.step()
 
 
+def block(is_watched):
+    """The first steps do not count, as an agent that is woken has to catch up."""
+    os.kill(os.getppid(), signal.SIGCONT if is_watched else signal.SIGSTOP)
+    steps(2)
+    began = time.monotonic()
+    steps(7)
+    return time.monotonic() - began
+
+
 torch.set_num_threads(1)
 dist.init_process_group("gloo")
 model = torch.nn.parallel.DistributedDataParallel(
     torch.nn.Sequential(*(torch.nn.Linear(512, 512) for _ in range(8)))
 )
 optimiser = torch.optim.SGD(model.parameters(), 1e-4)
-steps(150)
+steps(50)
 began, cpu = time.monotonic(), cpu_seconds()
-steps(400)
-seconds = time.monotonic() - began
-figures = f"step={seconds / 400} cpu={100 * (cpu_seconds() - cpu) / seconds}"
+steps(200)
+seconds, cpu = time.monotonic() - began, cpu_seconds() - cpu
+try:
+    ratios = [block(True) / block(False) for _ in range(100)]
+finally:
+    os.kill(os.getppid(), signal.SIGCONT)
+figures = f"step={seconds / 200} cpu={100 * cpu / seconds} slowdown={100 * (statistics.median(ratios) - 1)}"
 os.write(1, f"trained rank={os.environ['RANK']} host={os.uname().nodename} {figures}\n".encode())
 dist.destroy_process_group()
