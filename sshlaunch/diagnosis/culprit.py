@@ -33,8 +33,14 @@ def find_blame(
     ended = {rank: said for rank, said in words.items() if not said.signalled}
     late = waits.late_for(evidence)
     victims = {rank for rank, said in words.items() if _is_victim(said, evidence.get(rank), rank in late)}
+    # One that was stopped before it could print its error may only have been about to say that a peer was late.
     raised = [
-        rank for rank, found in evidence.items() if found.raised and rank in words and rank not in ended
+        rank
+        for rank, found in evidence.items()
+        if found.raised
+        and rank in words
+        and rank not in ended
+        and (rank not in late or wording.just_raised(words[rank]))
     ]
     failed = [rank for rank in (*(r for r in ended if ended[r].returncode), *raised) if rank not in victims]
     if failed:
@@ -80,10 +86,13 @@ def find_blame(
 
 
 def _last_words(exits: Sequence[RankExited], evidence: Mapping[int, Evidence]) -> dict[int, RankExited]:
-    """Of a rank that we stopped, only what it had written by then: it may have gone on to lose its peers."""
+    """Of a rank that we stopped, only what it had written by then: it may have gone on to lose its peers.
+
+    One that had already raised may not have printed its error yet, so all that it wrote counts.
+    """
     words = {ended.rank: ended for ended in exits}
     for rank, found in evidence.items():
-        if found.alive and (rank not in words or words[rank].signalled):
+        if found.alive and (rank not in words or (words[rank].signalled and not found.raised)):
             words[rank] = RankExited(0, rank, "", -signal.SIGTERM, True, found.out, found.err)
     return words
 
@@ -114,7 +123,8 @@ def _blame_failure(
     all_answered: bool,
 ) -> Blame:
     """A rank that exits without a word may only have lost its peer: one that failed too, or whose host is gone."""
-    plain = [rank for rank in failed if words[rank].returncode < 0 or wording.just_raised(words[rank])]
+    killed = {rank for rank in failed if words[rank].returncode < 0 and not words[rank].signalled}
+    plain = [rank for rank in failed if rank in killed or wording.just_raised(words[rank])]
     in_a_group = any(rank in evidence and evidence[rank].last for rank in failed)
     is_unanimous = len(failed) == len(words) and len({words[rank].returncode for rank in failed}) == 1
     if plain or not in_a_group or (all_answered and (len(failed) == 1 or is_unanimous)):

@@ -128,6 +128,13 @@ def test_a_stuck_rank_that_finds_its_peers_gone_as_it_is_stopped_is_still_the_cu
     )
 
 
+@pytest.mark.parametrize("printed", [PEER_ERROR, ""])
+def test_a_victim_that_has_raised_but_not_yet_printed_is_not_blamed(printed):
+    exits = [RankExited(0, 1, "a", 3), RankExited(0, 0, "a", -signal.SIGTERM, True, err=printed)]
+    evidence = {0: at(8)._replace(raised=True), 1: at(7, alive=False)._replace(rank=1)}
+    assert find_blame([0, 1], exits, evidence) == Blame("failed", (1,), True)
+
+
 def test_an_even_mismatch_has_no_culprit():
     other = at(8, waiting=True)
     assert blame(
