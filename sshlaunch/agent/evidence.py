@@ -113,7 +113,8 @@ class Witnesses:
             found = found._replace(waited=line.wait_seen - line.wait_began)
         if sampled is None:
             stack = line.forced_stack(line.pid) if force and child.alive else ()
-            return self._with_last_words(found._replace(stack=stack), line)
+            # The signal may have woken it, so what it does from now on says nothing.
+            return found._replace(stack=stack) if stack else self._with_last_words(found, line)
         found = found._replace(
             stack=sampled.stack, waiting=line.is_waiting, raised=sampled.ending != hook.RUNNING
         )

@@ -31,13 +31,13 @@ class Sampler:
         self._asked_at = 0.0
 
     def cover_start(self) -> None:
-        """Until the first beat there is no round, but a wait that begins so early has to be timed too."""
+        """A new rank may be in no round until the second beat, but a wait that begins so early has to be timed too."""
 
         def look() -> None:
-            for line in self._lines.values() if not self._round else ():
+            for line in self._lines.values():
                 line.sample()
 
-        for quarter in range(1, round(4 * protocol.beat_interval(self._uplink.lost_timeout))):
+        for quarter in range(1, round(8 * protocol.beat_interval(self._uplink.lost_timeout))):
             self._loop.later(quarter / 4, look)
 
     def begin_round(self, number: int) -> None:

@@ -92,7 +92,11 @@ def _last_words(exits: Sequence[RankExited], evidence: Mapping[int, Evidence]) -
     """
     words = {ended.rank: ended for ended in exits}
     for rank, found in evidence.items():
-        if found.alive and (rank not in words or (words[rank].signalled and not found.raised)):
+        said = words.get(rank)
+        was_woken = (
+            said is not None and bool(found.stack) and found.entered is None and wording.is_victim(said)
+        )
+        if found.alive and (said is None or ((said.signalled or was_woken) and not found.raised)):
             words[rank] = RankExited(0, rank, "", -signal.SIGTERM, True, found.out, found.err)
     return words
 
@@ -127,6 +131,19 @@ def _blame_failure(
     plain = [rank for rank in failed if rank in killed or wording.just_raised(words[rank])]
     in_a_group = any(rank in evidence and evidence[rank].last for rank in failed)
     is_unanimous = len(failed) == len(words) and len({words[rank].returncode for rank in failed}) == 1
+    # With os._exit(0), a rank leaves no record of whether the others still needed it.
+    vanished = [
+        rank
+        for rank, found in evidence.items()
+        if rank in words
+        and not words[rank].returncode
+        and not words[rank].signalled
+        and found.entered is None
+    ]
+    if in_a_group and not plain and len(vanished) == 1:
+        cut_off = {*failed, *(rank for rank, found in evidence.items() if found.waiting)}
+        cut_off |= {rank for rank, said in words.items() if wording.is_victim(said)}
+        return Blame("left", (vanished[0],), certain=all_answered and len(cut_off) > 1)
     if plain or not in_a_group or (all_answered and (len(failed) == 1 or is_unanimous)):
         return Blame("failed", ((plain or failed)[0],), certain=True)
     return Blame("unknown", tuple(sorted(failed)), certain=False)

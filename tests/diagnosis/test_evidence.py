@@ -135,6 +135,17 @@ def test_a_victim_that_has_raised_but_not_yet_printed_is_not_blamed(printed):
     assert find_blame([0, 1], exits, evidence) == Blame("failed", (1,), True)
 
 
+def test_a_rank_that_vanished_with_code_0_is_certain_only_with_two_witnesses():
+    silent = (1, "", at(8, alive=False))
+    assert blame(silent, (0, ""), silent) == Blame("left", (1,), True)
+    assert blame(silent, (0, "")) == Blame("left", (1,), False)
+
+
+def test_a_rank_that_our_signal_woke_is_not_cleared_by_what_it_met_then():
+    woken = Evidence(0, stack=(("train.py", 3, "load"),))
+    assert blame((1, TIMED_OUT, at(8, alive=False)), (1, PEER_ERROR, woken)) == Blame("stuck", (1,), True)
+
+
 def test_an_even_mismatch_has_no_culprit():
     other = at(8, waiting=True)
     assert blame(
