@@ -32,7 +32,12 @@ def find_blame(
     words = _last_words(exits, evidence)
     ended = {rank: said for rank, said in words.items() if not said.signalled}
     late = waits.late_for(evidence)
-    victims = {rank for rank, said in words.items() if _is_victim(said, evidence.get(rank), rank in late)}
+    # A rank that holds the GIL cannot show its recorder, so whoever has waited long may have waited for it.
+    has_mute = any(found.alive and found.stack and found.entered is None for found in evidence.values())
+    held_up = set(late) | {
+        rank for rank, found in evidence.items() if has_mute and found.waited >= _LONG_WAIT
+    }
+    victims = {rank for rank, said in words.items() if _is_victim(said, evidence.get(rank), rank in held_up)}
     # One that was stopped before it could print its error may only have been about to say that a peer was late.
     raised = [
         rank

@@ -146,6 +146,11 @@ def test_a_rank_that_our_signal_woke_is_not_cleared_by_what_it_met_then():
     assert blame((1, TIMED_OUT, at(8, alive=False)), (1, PEER_ERROR, woken)) == Blame("stuck", (1,), True)
 
 
+def test_ranks_that_waited_long_and_left_without_a_word_point_at_one_that_holds_the_gil():
+    silent, mute = (1, "", at(8, alive=False, waited=4)), Evidence(0, stack=(("train.py", 3, "load"),))
+    assert blame(silent, silent, mute) == Blame("stuck", (2,), True)
+
+
 def test_an_even_mismatch_has_no_culprit():
     other = at(8, waiting=True)
     assert blame(
