@@ -34,7 +34,10 @@ JOB = """
             time.sleep(0.01)
 
     fault("init")
-    dist.init_process_group("gloo", timeout=patience)
+    # On a busy machine, even a sound start can take longer than the patience.
+    dist.init_process_group("gloo", timeout=patience if plan["moment"] == "init" else 15 * patience)
+    dist.barrier()
+    dist.distributed_c10d._set_pg_timeout(patience)
     try:
         train()
     except RuntimeError:
