@@ -32,8 +32,8 @@ def find_blame(
     words = _last_words(exits, evidence)
     ended = {rank: said for rank, said in words.items() if not said.signalled}
     late = waits.late_for(evidence)
-    # A rank that holds the GIL cannot show its recorder, so whoever has waited long may have waited for it.
-    has_mute = any(found.alive and found.stack and found.entered is None for found in evidence.values())
+    # Whoever has waited long may have waited for a rank that cannot show its recorder.
+    has_mute = any(map(_is_mute, evidence.values()))
     held_up = set(late) | {
         rank for rank, found in evidence.items() if has_mute and found.waited >= _LONG_WAIT
     }
@@ -98,9 +98,7 @@ def _last_words(exits: Sequence[RankExited], evidence: Mapping[int, Evidence]) -
     words = {ended.rank: ended for ended in exits}
     for rank, found in evidence.items():
         said = words.get(rank)
-        was_woken = (
-            said is not None and bool(found.stack) and found.entered is None and wording.is_victim(said)
-        )
+        was_woken = said is not None and _is_mute(found) and wording.is_victim(said)
         if found.alive and (said is None or ((said.signalled or was_woken) and not found.raised)):
             words[rank] = RankExited(0, rank, "", -signal.SIGTERM, True, found.out, found.err)
     return words
@@ -152,6 +150,11 @@ def _blame_failure(
     if plain or not in_a_group or (all_answered and (len(failed) == 1 or is_unanimous)):
         return Blame("failed", ((plain or failed)[0],), certain=True)
     return Blame("unknown", tuple(sorted(failed)), certain=False)
+
+
+def _is_mute(found: Evidence) -> bool:
+    """It gave its stack but not its recorder, as a rank that holds the GIL does at our signal."""
+    return found.alive and bool(found.stack) and found.entered is None
 
 
 def _has_no_record(found: Evidence | None, has_ended: bool) -> bool:
