@@ -9,10 +9,13 @@ INSTALLED := .venv/.installed
 INTEGRATION_INSTALLED := .venv/.installed-integration
 # Apart, and without its dependencies: they are large, and the tests only compare arguments with it.
 SAGEMAKER := .venv/sagemaker
+OLDEST := build/oldest
+OLDEST_TESTS := tests/job/test_training.py tests/job/test_network.py tests/job/test_fidelity.py tests/cli/test_check.py \
+	tests/report/test_failures.py tests/job/test_functions.py tests/job/test_preload.py tests/transport
 # As a plain path: the default import hook would double the start-up of every Python in the venv.
 EDITABLE := --config-settings editable_mode=compat -e
 
-.PHONY: demo test trials integration lint bench
+.PHONY: demo test trials integration oldest test-gpu lint bench
 .DELETE_ON_ERROR:
 
 demo: $(INSTALLED)
@@ -26,6 +29,14 @@ trials: $(INSTALLED)
 
 integration: $(INTEGRATION_INSTALLED)
 	$(BIN)/python -m pytest -m integration $(PYTEST_ARGS)
+
+# The main job and the logins, with the oldest Python, torch, paramiko and Fabric that we claim.
+oldest: $(OLDEST)/.installed
+	$(OLDEST)/bin/python -m pytest -m 'not integration and not trial' $(OLDEST_TESTS) $(PYTEST_ARGS)
+
+# With your own Python, which has torch for your GPUs, so that nothing is downloaded.
+test-gpu:
+	PYTHONPATH="$(CURDIR)$${PYTHONPATH:+:$$PYTHONPATH}" $(PYTHON) tests/on_gpu/suite.py
 
 bench: $(INTEGRATION_INSTALLED)
 	@$(BIN)/python -m benchmarks $(BENCH_ARGS)
@@ -43,6 +54,14 @@ $(INSTALLED): setup.cfg constraints.txt | $(BIN)/pip
 $(INTEGRATION_INSTALLED): $(INSTALLED)
 	$(BIN)/python -m pip install -c constraints.txt $(EDITABLE) '.[integration]'
 	$(BIN)/python -m pip install -c constraints.txt --no-deps --upgrade --target $(SAGEMAKER) sagemaker-training
+	@touch $@
+
+# conda-forge has torch 2.0 for CPUs, while PyPI's brings gigabytes of CUDA.
+$(OLDEST)/.installed: setup.cfg constraints-oldest.txt
+	micromamba create --quiet --yes --prefix $(CURDIR)/$(OLDEST) --override-channels --channel conda-forge \
+		python=3.10 pytorch-cpu=2.0.0 'numpy<2' pip
+	$(OLDEST)/bin/python -m pip install -c constraints-oldest.txt $(EDITABLE) '.[testing]' \
+		hypothesis psutil pytest pytest-timeout pytest-xdist tqdm
 	@touch $@
 
 # Debian and Ubuntu ship Python without ensurepip. There the system's pip, if any, supplies the venv's.

@@ -4,11 +4,20 @@ from __future__ import annotations
 
 import glob
 import os
+import re
 import resource
 import time
-from typing import Mapping, TypedDict
+from typing import Mapping, NamedTuple, TypedDict
 
-from . import gpus, machine, probe
+from . import amd, gpus, machine, nvidia, probe
+
+
+class Port(NamedTuple):
+    """One of an InfiniBand or RoCE adapter, such as mlx5_0:1."""
+
+    name: str
+    is_up: bool
+    gigabits: float
 
 
 class Health(TypedDict):
@@ -20,9 +29,12 @@ class Health(TypedDict):
     shm: tuple[int, int] | None
     memlock: int | None
     disk: tuple[int, int] | None
+    ports: list[Port]
+    warnings: list[str]
 
 
-def examine(folder: str, env: Mapping[str, str]) -> Health:
+def examine(folder: str, env: Mapping[str, str], vendor: str | None) -> Health:
+    """`vendor` is None where no GPU has answered."""
     environ = {**os.environ, **env}
     torch = probe.torch_folder(probe.search_path(folder, environ))
     # torch's wheels bring their own NCCL, as a package beside it.
@@ -31,11 +43,24 @@ def examine(folder: str, env: Mapping[str, str]) -> Health:
     return {
         "cuda": probe.built_with(torch, "cuda") if torch else None,
         "nccl": os.path.basename(packages[0]).split("-")[1][: -len(".dist")] if packages else None,
-        "gpus": gpus.describe(environ),
+        "gpus": [] if vendor is None else (amd if vendor == "amd" else nvidia).describe(environ),
         "shm": machine.disk_space("/dev/shm"),
         "memlock": None if memlock == resource.RLIM_INFINITY else memlock,
         "disk": machine.disk_space(folder),
+        "ports": _ports(),
+        "warnings": list(nvidia.warnings(environ)) if vendor == "nvidia" else [],
     }
+
+
+def _ports() -> list[Port]:
+    """Their files read like "4: ACTIVE" and "200 Gb/sec (4X HDR)"."""
+    found = []
+    for folder in sorted(glob.glob("/sys/class/infiniband/*/ports/*")):
+        *_, adapter, _, number = folder.split("/")
+        rate = re.match(r"\d+(\.\d+)?", machine.read(f"{folder}/rate"))
+        is_up = "ACTIVE" in machine.read(f"{folder}/state")
+        found.append(Port(f"{adapter}:{number}", is_up, float(rate[0]) if rate else 0.0))
+    return found
 
 
 def clock() -> float:

@@ -7,6 +7,8 @@ import struct
 from contextlib import suppress
 from typing import Iterator
 
+from . import machine
+
 _RTM_NEWADDR, _RTM_GETADDR = 20, 22
 _DUMP_REQUEST = 0x301
 _IFA_ADDRESS, _IFA_LOCAL = 1, 2
@@ -27,6 +29,12 @@ def addresses() -> list[tuple[str, str]]:
             if packed and family in (socket.AF_INET, socket.AF_INET6):
                 found.append((socket.if_indextoname(index), socket.inet_ntop(family, packed)))
     return found
+
+
+def speeds() -> dict[str, int]:
+    """In Mb/s. A virtual machine's interfaces often do not tell."""
+    texts = {name: machine.read(f"/sys/class/net/{name}/speed").strip() for name in dict(addresses())}
+    return {name: int(text) for name, text in texts.items() if text.isdigit()}
 
 
 def _ask_kernel() -> Iterator[bytes]:

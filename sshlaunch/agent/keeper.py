@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import gc
 import os
 import signal
@@ -32,7 +33,7 @@ def main(settings: protocol.Settings, sources: dict[str, str]) -> NoReturn:
             # Its own session, so that one signal to a process group cannot take both processes.
             os.setsid()
             processes.adopt_orphans()
-            serve.Agent(settings, scratch).run()
+            serve.Agent(settings, scratch, _wrapper(setup)).run()
         else:
             _outlive(agent)
     except BaseException:
@@ -45,6 +46,17 @@ def main(settings: protocol.Settings, sources: dict[str, str]) -> NoReturn:
                 processes.send(pid, signal.SIGKILL)
         scratch.remove()
         os._exit(0)
+
+
+def _wrapper(setup: str | None) -> protocol.Wrapper:
+    """Under --wrap, the shell outside passes its network namespace, and whether --setup has changed a variable."""
+    outside, changed = [*sys.argv[1:], "", ""][:2]
+    inside = outside
+    with contextlib.suppress(OSError):
+        inside = os.readlink("/proc/self/ns/net")
+    return protocol.Wrapper(
+        has_own_network=outside not in ("", inside), drops_setup=changed == "changed" and not setup
+    )
 
 
 def _outlive(agent: int) -> None:

@@ -11,7 +11,8 @@ from contextlib import suppress
 from importlib.machinery import ModuleSpec, PathFinder
 from typing import Mapping, NamedTuple
 
-from . import gpus, machine, scratch, stuck
+from . import amd, machine, nvidia, scratch, stuck
+from .gpus import Census
 
 _LIKELY_PYTHONS = (
     "{folder}/.venv*/bin/python",
@@ -39,17 +40,23 @@ class Inspection(NamedTuple):
     checksum: int | None = None
     torch: str | None = None
     other_pythons: tuple[str, ...] = ()
-    gpus: int = 0
+    gpus: Census = Census()
     scratch_problem: str | None = None
 
 
 def inspect(
-    folder: str, env: Mapping[str, str], kind: str, program: str | None, their_python: str, private: str
+    folder: str,
+    env: Mapping[str, str],
+    kind: str,
+    program: str | None,
+    their_python: str,
+    private: str,
+    gpu_patience: float,
 ) -> Inspection:
     """Look at the host as a rank with these variables would see it. `kind` is script, module or program.
 
     `their_python` is the launching side's interpreter, which this host may have too. `private` is the
-    agent's scratch folder.
+    agent's scratch folder. A GPU driver that takes longer than `gpu_patience` counts as stuck.
     """
     environ = {**os.environ, **env}
     folder = os.path.abspath(os.path.expanduser(folder))
@@ -59,6 +66,7 @@ def inspect(
         torch = _torch_version(search)
         path = None if program is None else _locate(kind, program, folder, search, environ)
         checksum = _checksum(path) if path and (kind != "program" or "/" in str(program)) else None
+        built_for = _built_for(torch_folder(search))
         others = () if torch else tuple(_pythons_with_torch(folder, their_python))
     return Inspection(
         folder,
@@ -67,7 +75,7 @@ def inspect(
         checksum,
         torch,
         others,
-        gpus.count(environ),
+        _count_gpus(built_for, environ, gpu_patience),
         scratch.problem(private),
     )
 
@@ -89,6 +97,19 @@ def built_with(torch: str, name: str) -> str | None:
         if target.partition(":")[0].rstrip() == name:
             return [*value.replace('"', "'").split("'"), None][1]
     return None
+
+
+def _built_for(torch: str | None) -> str | None:
+    return next((kind for kind in ("hip", "cuda") if torch and built_with(torch, kind)), None)
+
+
+def _count_gpus(built_for: str | None, environ: dict[str, str], patience: float) -> Census:
+    """Those that this torch can use: a host with NVIDIA's cards may also have AMD's graphics in its processor."""
+    try:
+        found = Census() if built_for == "hip" else nvidia.census(environ, patience)
+        return found if found.vendor or built_for == "cuda" else amd.census(environ, patience)
+    except TimeoutError as error:
+        return Census(fault=str(error))
 
 
 def _locate(kind: str, program: str, folder: str, search: list[str], environ: dict[str, str]) -> str | None:

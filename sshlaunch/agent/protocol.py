@@ -145,6 +145,13 @@ class DebugCommand(NamedTuple):
 # From the agent.
 
 
+class Wrapper(NamedTuple):
+    """What the program of --wrap has done to the agent's surroundings."""
+
+    has_own_network: bool = False
+    drops_setup: bool = False
+
+
 class AgentInfo(NamedTuple):
     """The agent's first message."""
 
@@ -159,6 +166,9 @@ class AgentInfo(NamedTuple):
     scratch: str
     # What a later agent on the host needs in order to find this one. A dry run has none.
     identity: Optional[Identity] = None
+    # In Mb/s, for the interfaces that tell.
+    speeds: Mapping[str, int] = {}
+    wrapper: Wrapper = Wrapper()
 
     def interface_of(self, address: str) -> Optional[str]:
         return next((name for name, own in self.interfaces if own == address), None)

@@ -13,6 +13,7 @@ from . import (
     fencing,
     health,
     interfaces,
+    kernel_log,
     machine,
     network,
     probe,
@@ -38,7 +39,7 @@ IGNORED_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2)
 # What a `Call` may ask for. Arguments are plain JSON, but for `data`. OSError means that the host is at fault.
 FUNCTIONS: tuple[Callable[..., Any], ...] = (
     *(blobs.write, blobs.size, blobs.read),
-    *(probe.inspect, health.examine, health.clock, fencing.end_predecessor),
+    *(probe.inspect, health.examine, health.clock, kernel_log.gpu_errors, fencing.end_predecessor),
     *(machine.first_folder, machine.leave_mark, machine.has_mark, machine.remove_mark),
     *(network.own_address, network.route_to, network.listen, network.stop_listening, network.reach),
     *(pull.find, pull.page, pull.read, pull.changed),
@@ -47,8 +48,9 @@ FUNCTIONS: tuple[Callable[..., Any], ...] = (
 
 
 class Agent:
-    def __init__(self, settings: protocol.Settings, scratch: Scratch) -> None:
+    def __init__(self, settings: protocol.Settings, scratch: Scratch, wrapper: protocol.Wrapper) -> None:
         self._scratch = scratch
+        self._wrapper = wrapper
         self._is_sampling = settings["sampling"]
         self._loop = Loop()
         self._uplink = Uplink(self._loop, settings, self._on_message, self._on_lost)
@@ -82,6 +84,8 @@ class Agent:
             interfaces=tuple(interfaces.addresses()),
             scratch=self._scratch.path,
             identity=fencing.identity(),
+            speeds=interfaces.speeds(),
+            wrapper=self._wrapper,
         )
         self._uplink.send(info)
         self._loop.run()

@@ -7,7 +7,7 @@ import threading
 import time
 from typing import Mapping, NamedTuple
 
-from . import gpus, processes
+from . import nvidia, processes
 from .evidence import Witnesses
 from .hookline import HookLine
 from .loop import start_thread
@@ -41,7 +41,7 @@ class Meter:
         self._lines = lines
         self._env = env
         self._first_rank = first_rank
-        self._loads: list[gpus.Load] = []
+        self._loads: list[nvidia.Load] = []
         self._asking: threading.Thread | None = None
 
     def measure(self, pids: Mapping[int, int]) -> list[RankUsage]:
@@ -64,7 +64,7 @@ class Meter:
             if old is not None and new is not None:
                 cpu = (new.cpu_ticks - old.cpu_ticks) / os.sysconf("SC_CLK_TCK") / seconds
                 usage = usage._replace(cpu=round(cpu, 2), rss=new.rss_pages * os.sysconf("SC_PAGE_SIZE"))
-            load = gpus.used_by(self._loads, pid, rank - self._first_rank, self._env)
+            load = nvidia.used_by(self._loads, pid, rank - self._first_rank, self._env)
             if load is not None:
                 usage = usage._replace(gpu_load=load.share, gpu_memory=load.used, gpu_memory_total=load.total)
             found.append(_with_progress(usage, lines[rank]) if rank in lines else usage)
@@ -72,7 +72,7 @@ class Meter:
 
     def _ask_gpus(self) -> None:
         try:
-            self._loads = gpus.loads(self._env)
+            self._loads = nvidia.loads(self._env)
         except OSError:
             self._loads = []
 

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping, Sequence
 
 from ..agent.evidence import Evidence
 from ..agent.processes import signal_name
 from ..hosts import name_ranks
 from ..runs.events import Blame, RankExited
-from . import hints, stacks, tracebacks, waits
+from . import gpu_words, hints, stacks, tracebacks, waits
 from .culprit import find_blame
 
 _TRACEBACK_LINES, _LAST_LINES, _LINE_WIDTH = 30, 12, 500
@@ -72,9 +73,11 @@ def last_words(ended: RankExited) -> tuple[str, list[str], list[str]]:
     stream, traceback = tracebacks.own_traceback(ended.out, ended.err)
     lines = [line[:_LINE_WIDTH] for line in traceback or tracebacks.clean_lines(getattr(ended, stream))]
     lines, crash = tracebacks.split_crash(
-        [line for line in lines if line.strip() and not hints.NOISE.search(line)]
+        [line for line in lines if line.strip() and not (hints.NOISE.search(line) or _is_assertion(line))]
     )
-    shown = _shortened(lines) if traceback else lines[-_LAST_LINES:]
+    # It alone says which check failed, and it comes before the traceback, once for each of a kernel's threads.
+    assertion = [line[:_LINE_WIDTH] for line in tracebacks.clean_lines(ended.err) if _is_assertion(line)][-1:]
+    shown = assertion + (_shortened(lines) if traceback else lines[-_LAST_LINES:])
     error = tracebacks.root_error(traceback).split("\n")[:1]
     return (
         stream,
@@ -90,6 +93,10 @@ def aftermath(exits: Sequence[RankExited], blamed: Sequence[int]) -> list[str]:
     parts = [f"{name_ranks(fell)} also failed"] if fell else []
     parts += [f"{name_ranks(stopped)} {'were' if len(stopped) > 1 else 'was'} stopped"] if stopped else []
     return [f"after it: {'; '.join(parts)}"] if parts else []
+
+
+def _is_assertion(line: str) -> bool:
+    return bool(re.search(gpu_words.KERNEL_ASSERTION, line[:2000]))
 
 
 def _shortened(lines: list[str]) -> list[str]:

@@ -9,7 +9,7 @@ from ..hosts import fold, name_ranks
 from ..runs.events import Blame, Bug, Outcome, Problem, RankExited
 from ..runs.folder import RunFolder
 from ..textfile import printable
-from . import accounts, hints, stacks, waits
+from . import accounts, hardware, hints, stacks, waits
 
 
 @dataclass(frozen=True)
@@ -27,6 +27,7 @@ def explain(outcome: Outcome, folder: RunFolder | None) -> Report:
             f"{name_ranks(outcome.killed)} did not exit in time and {were} killed, so a save may be incomplete. "
             "--grace gives more time"
         ]
+    body += hardware.quote_kernel_log(outcome)
     if outcome.unclean:
         body += ["not known to be clean:", *(f"  {line}" for line in table(outcome.unclean))]
     if folder and not outcome.bug and any(attempt.plan != outcome.plan for attempt in outcome.attempts):
@@ -138,10 +139,11 @@ def _failure(outcome: Outcome, blame: Blame, folder: RunFolder | None) -> tuple[
     quoted, gist = _quote(outcome, first, folder)
     ended = f"rank {first.rank} on {first.host} was the first to exit, and {accounts.how(first)}"
     # A rank that only waited has little to say, unless it is all that there is.
+    notes = [line for line in quoted if line.startswith(("hint: ", "log: "))]
     body += [
         "",
         ended + ":",
-        *([f"  {line}" for line in gist[:1] if line] + quoted[-1:] if blame.certain else quoted),
+        *([f"  {line}" for line in gist[:1] if line not in notes] + notes if blame.certain else quoted),
     ]
     hint = hints.for_hang(evidence)
     return headline, body + ([f"hint: {hint}"] if hint else []), chain + gist[:1]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import math
 import statistics
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -103,6 +103,35 @@ def rows(hosts: Mapping[str, HostFindings | None]) -> list[list[str]]:
         ["HOST", *(column.title for column in _COLUMNS.values())],
         *([fold(labels), *cells] for cells, labels in groups.items()),
     ]
+
+
+def warnings(hosts: Mapping[str, HostFindings | None]) -> dict[str, list[str]]:
+    """For each host, what ails its GPUs and its InfiniBand ports."""
+    answered = {label: host for label, host in hosts.items() if host is not None}
+    rates: dict[str, list[float]] = {}
+    for port in (port for host in answered.values() for port in host.ports if port.is_up):
+        rates.setdefault(port.name, []).append(port.gigabits)
+    return {label: [*host.warnings, *_port_warnings(host, rates)] for label, host in answered.items()}
+
+
+def _port_warnings(host: HostFindings, rates: Mapping[str, list[float]]) -> Iterator[str]:
+    """A host often has slower ports for its storage, so a port is held against its namesakes where it has any."""
+    if down := [port.name for port in host.ports if not port.is_up]:
+        yield f"InfiniBand is down on {', '.join(down)}"
+    for port in (port for port in host.ports if port.is_up):
+        namesakes = rates[port.name]
+        usual = max(
+            namesakes
+            if namesakes[1:]
+            else statistics.multimode(rate for some in rates.values() for rate in some)
+        )
+        if port.gigabits < usual:
+            yield f"InfiniBand runs at {port.gigabits:g} Gb/s on {port.name}, and at {usual:g} on the others"
+
+
+def may_be_slow(timing: Mapping[str, Any], gigabits: float) -> bool:
+    """Whether an all-reduce had under half of what the slowest host's links can carry, or that is not known."""
+    return not gigabits or bus_bandwidth(timing) < gigabits / 8 / 2
 
 
 def bus_bandwidth(timing: Mapping[str, Any]) -> float:

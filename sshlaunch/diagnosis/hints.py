@@ -9,12 +9,13 @@ from dataclasses import dataclass
 
 from ..agent.evidence import Evidence
 from ..runs.events import RankExited
+from . import gpu_words
 
-# Lines that add nothing: what torch's C++ side logs as a process with a live group exits, its C++ frames, and
-# faulthandler's list of modules.
+# Lines that add nothing: what torch's C++ side logs as a process with a live group exits, its C++ frames, its
+# advice on CUDA's errors, and faulthandler's list of modules.
 NOISE = re.compile(
     r"\[?W\d{3,4} .*(destroy_process_group|ProcessGroup|socket\.cpp)"
-    r"|^(frame #\d|Exception raised from |Extension modules: )"
+    rf"|^(frame #\d|Exception raised from |Extension modules: |{gpu_words.BOILERPLATE})"
 )
 STALL = (
     "`sshlaunch stacks` shows every frame. To have a stalled job stopped or restarted, add --stall-timeout"
@@ -38,6 +39,10 @@ _SHM = (
     "/dev/shm has only {shm}. Enlarge it (docker: --shm-size or --ipc=host), or use fewer DataLoader workers"
 )
 
+_TRUE_LINE = "The traceback may show a later line; --env CUDA_LAUNCH_BLOCKING=1 gives the true one"
+# Not --nccl-info, which also changes how NCCL uses the network.
+_NCCL_LOG = "--env NCCL_DEBUG=INFO"
+
 # The first that fits is shown.
 FAILURES = (
     Hint(
@@ -57,9 +62,18 @@ FAILURES = (
         _small_shm,
     ),
     Hint(
-        r"CUDA out of memory|CUDA error: out of memory|torch\.(cuda\.)?OutOfMemoryError",
+        gpu_words.HARDWARE,
+        "the GPU has a hardware fault, and the script is not to blame. Reset it, or leave its host out with --exclude",
+    ),
+    Hint(
+        rf"{gpu_words.OUT_OF_MEMORY}|torch\.(cuda\.)?OutOfMemoryError",
         "the GPU is full. Lower the batch size, or see who else is using it with `sshlaunch check`",
     ),
+    Hint(
+        gpu_words.DEVICE_ASSERT,
+        f"a kernel's check failed, mostly for a label or a token that is out of range. {_TRUE_LINE}",
+    ),
+    Hint(gpu_words.ILLEGAL_ACCESS, f"a kernel used memory that is not its own. {_TRUE_LINE}"),
     Hint(
         r"(ModuleNotFoundError|python[\d.]*): No module named '?(?P<module>[\w.]+).*\s*\Z",
         "{python} has no module {module}. Install it there, or choose another interpreter with --python or --setup",
@@ -96,7 +110,7 @@ FAILURES = (
         'devices=int(os.environ["GPUS_PER_NODE"]))',
     ),
     Hint(
-        r"Duplicate GPU detected",
+        gpu_words.ONE_GPU_TWICE,
         'two ranks chose one GPU. Call torch.cuda.set_device(int(os.environ["LOCAL_RANK"])) first',
     ),
     Hint(
@@ -104,21 +118,24 @@ FAILURES = (
         "a rank chose a GPU that its host lacks. Choose by LOCAL_RANK, not RANK, and check slots=",
     ),
     Hint(
-        r"no socket interface found|Unable to find address for: ",
+        rf"{gpu_words.NO_INTERFACE}|Unable to find address for: ",
         "the network interface that was named is not on this host. Give each host its own with interface=",
     ),
     Hint(
-        r"NCCL WARN.*(NET/IB|ibv_)|ibv_\w+ failed|Got completion .*with (error|status)",
-        "InfiniBand failed. See memlock in `sshlaunch check`; --nccl-preset tcp shows whether sockets work",
+        gpu_words.INFINIBAND,
+        f"InfiniBand failed. `sshlaunch check` shows its ports and memlock, and {_NCCL_LOG} shows more",
     ),
     Hint(
-        r"(NCCL WARN|ncclSystemError|ncclRemoteError)[\s\S]{0,600}?"
-        r"(No route to host|Connection (refused|timed out)|Network is unreachable|connection abort)",
-        "NCCL could not connect between hosts. Name the network with --interface; --nccl-info shows what it chose",
+        gpu_words.CANNOT_CONNECT,
+        f"NCCL could not connect between hosts. Name the network with --interface; {_NCCL_LOG} shows what it chose",
     ),
     Hint(
-        r"Watchdog caught collective operation timeout|Operation timed out after \d+ ms",
+        gpu_words.WATCHDOG_TIMEOUT,
         "some rank never joined a collective. --stall-timeout names it sooner, and shows where each rank is",
+    ),
+    Hint(
+        gpu_words.REMOTE_ERROR,
+        "NCCL lost a peer, so another rank had ended or the network failed. `sshlaunch check` tests the links",
     ),
     Hint(
         r"op\.preamble\.length <= op\.nbytes",
@@ -166,7 +183,7 @@ FAILURES = (
         r"Address already in use|EADDRINUSE",
         "every rank of a host has tried to open the same port, or another job has it. Open it in one rank only",
     ),
-    Hint(r"nccl(System|Internal|Unhandled\w*)Error", "run again with --nccl-info to see NCCL's own reason"),
+    Hint(gpu_words.NCCL_FAILED, f"run again with {_NCCL_LOG} to see NCCL's own reason"),
 )
 
 # Matched against the files and functions in the stacks of ranks that are stuck.

@@ -9,13 +9,11 @@ import re
 import signal
 
 from ..runs.events import RankExited
+from . import gpu_words
 from .tracebacks import lines_after, own_traceback, root_error
 
 _TIMED_OUT = (
-    r"Timed out waiting \d+ms for (recv|send)|Watchdog caught collective operation timeout"
-    # The nccl2 backend, and the ranks that hear of another's timeout.
-    r"|Operation timed out after \d+ ms|Received a dump signal due to a collective timeout"
-    r"|Observed flight recorder dump signal from another rank"
+    rf"Timed out waiting \d+ms for (recv|send)|{gpu_words.WATCHDOG_TIMEOUT}|{gpu_words.HEARD_OF_TIMEOUT}"
     # The store, on which ranks wait for each other before a group's first collective.
     r"|retrieving ncclUniqueId|Timed out after \d+ seconds waiting for clients|wait timeout after \d+ms"
     r"|client socket has timed out|Socket Timeout|Timed out initializing process group"
@@ -25,7 +23,7 @@ _PEER_GONE = re.compile(
     r"(gloo|pair\.cc|NCCL|TCPStore|c10d|Dist(Network|Store|Backend)Error).*"
     r"(Connection (was )?(likely )?(closed|reset|refused)|Broken pipe|Socket closed|[Ff]ailed to recv|Read error)"
     r"|Connection (closed|reset) by peer \[|Application timeout caused pair closure"
-    rf"|ncclRemoteError|remote process exited|Connection closed by remote peer|{_TIMED_OUT}",
+    rf"|{gpu_words.REMOTE_ERROR}|{_TIMED_OUT}",
     re.DOTALL,
 )
 _WARNING = re.compile(r"\[W\d* ")
@@ -52,7 +50,11 @@ def has_crashed(ended: RankExited) -> bool:
 
 
 def has_gpu_error(ended: RankExited) -> bool:
-    return any("CUDA error" in line for line in _last_lines(ended))
+    return any(re.search(gpu_words.ANY_GPU_ERROR, line) for line in _last_lines(ended))
+
+
+def has_hardware_error(ended: RankExited) -> bool:
+    return any(re.search(gpu_words.HARDWARE, line) for line in _last_lines(ended))
 
 
 def just_raised(ended: RankExited) -> bool:

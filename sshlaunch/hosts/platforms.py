@@ -57,10 +57,7 @@ def find_platform(environ: Mapping[str, str]) -> Platform | None:
 
 
 def _sagemaker(environ: Mapping[str, str]) -> Platform | None:
-    path = os.path.join(environ.get("SAGEMAKER_BASE_DIR") or "/opt/ml", "input/config/resourceconfig.json")
-    config = {}
-    if os.path.isfile(path):
-        config = _json(read_text(path, kind="SageMaker's configuration", limit=MIB).text, path, dict)
+    config = _sagemaker_config(environ, "SM_RESOURCE_CONFIG", "resourceconfig.json")
     hosts = _json(environ["SM_HOSTS"], "SM_HOSTS", list) if environ.get("SM_HOSTS") else config.get("hosts")
     if hosts is None:
         return None
@@ -69,6 +66,7 @@ def _sagemaker(environ: Mapping[str, str]) -> Platform | None:
         raise InputError(
             f"SageMaker's hosts are {hosts!r:.200}, without this one ({current!r}). Check SM_CURRENT_HOST"
         )
+    hosts = _distribution_hosts(environ, config, current) or hosts
     kind = environ.get("SM_CURRENT_INSTANCE_TYPE") or str(config.get("current_instance_type"))
     interface = environ.get("SM_NETWORK_INTERFACE_NAME") or config.get("network_interface_name")
     env = {
@@ -81,6 +79,46 @@ def _sagemaker(environ: Mapping[str, str]) -> Platform | None:
     return Platform(
         "SageMaker", tuple(map(str, hosts)), hosts.index(current), _SAGEMAKER_PORT, slots, env, wrapper
     )
+
+
+def _sagemaker_config(environ: Mapping[str, str], variable: str, name: str) -> Any:
+    if environ.get(variable):
+        return _json(environ[variable], variable, dict)
+    path = os.path.join(environ.get("SAGEMAKER_BASE_DIR") or "/opt/ml", "input/config", name)
+    is_there = os.path.isfile(path)
+    return (
+        _json(read_text(path, kind="SageMaker's configuration", limit=MIB).text, path, dict)
+        if is_there
+        else {}
+    )
+
+
+def _distribution_hosts(environ: Mapping[str, str], config: Mapping[str, Any], current: object) -> list[str]:
+    """With several instance groups, the job is on those that its `distribution` names, or else on this host's own."""
+    try:
+        groups = {
+            group["instance_group_name"]: list(group["hosts"])
+            for group in config.get("instance_groups") or ()
+        }
+    except (KeyError, TypeError):
+        raise InputError(
+            "SageMaker's instance_groups must each have an instance_group_name and hosts"
+        ) from None
+    if len(groups) < 2:
+        return []
+    key = "sagemaker_distribution_instance_groups"
+    named: object = environ.get("SM_DISTRIBUTION_INSTANCE_GROUPS")
+    named = named or _sagemaker_config(environ, "SM_FRAMEWORK_PARAMS", "hyperparameters.json").get(key) or []
+    names = named if isinstance(named, list) else _json(str(named), key, list)
+    hosts = [
+        host for name, own in groups.items() if (name in names if names else current in own) for host in own
+    ]
+    if current not in hosts:
+        raise InputError(
+            f"SageMaker's distribution is over the instance groups {names!r:.200}, and {current} is in none of them. "
+            "Launch the job only where SM_CURRENT_INSTANCE_GROUP is one of those"
+        )
+    return hosts
 
 
 def _tf_config(environ: Mapping[str, str]) -> Platform | None:

@@ -15,7 +15,7 @@ from .envfile import Template, read_env_file
 from .secrets import is_secret_name
 from .spec import ClusterSpec, GroupSpec, as_tuple
 
-_FORWARDED = re.compile(r"(NCCL|TORCH|PYTORCH|GLOO|FI|UCX|DS|ACCELERATE)_.*|OMP_NUM_THREADS")
+_FORWARDED = re.compile(r"(NCCL|RCCL|TORCH|PYTORCH|GLOO|FI|UCX|DS|ACCELERATE)_.*|OMP_NUM_THREADS")
 # What people expect to travel, and a job fails or reports to the wrong place without. A folder is this machine's own.
 _MISSED = re.compile(r"HF_\w*TOKEN|WANDB_\w+(?<!_DIR)(?<!_PATH)")
 _PRESETS = {

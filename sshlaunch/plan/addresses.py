@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import ipaddress
+from collections.abc import Iterable, Mapping
 
+from ..hosts import Host
 from .environment import nccl_interface
 from .facts import Facts
 
@@ -22,7 +24,11 @@ _VIRTUAL = (
     "lxc",
     "lxd",
 )
-_IGNORED_BY_NCCL = ("docker", "lo", "virbr")
+# From 2.28.3 it also ignores virbr, but the host's version is not known.
+_IGNORED_BY_NCCL = ("docker", "lo")
+# In Mb/s. The card of a virtual machine that tells no speed is seldom slower, and nor is InfiniBand.
+_ASSUMED_SPEED, _ASSUMED_IB_SPEED = 10_000, 40_000
+_BY_HAND = {"NCCL_SOCKET_IFNAME", "GLOO_SOCKET_IFNAME"}
 
 
 def is_loopback(address: str) -> bool:
@@ -58,8 +64,31 @@ def candidates(master: Facts) -> list[tuple[str, list[str]]]:
     ]
 
 
-def interface_settings(facts: Facts, route: str, own_address: str | None) -> dict[str, tuple[str, str]]:
-    """The variables, with reasons, for a host whose address on the way to the master is `route`."""
+def speed_of(facts: Mapping[Host, Facts], sources: Mapping[Host, str], unknown: int = 0) -> int:
+    """In Mb/s, of the network on which the hosts have these addresses: that of its slowest card."""
+    return min(_speed(facts[host], source) or unknown for host, source in sources.items())
+
+
+def speed_to_beat(facts: Mapping[Host, Facts], sources: Mapping[Host, str]) -> int:
+    return speed_of(facts, sources, unknown=_ASSUMED_SPEED)
+
+
+def faster_candidates(facts: Mapping[Host, Facts], sources: Mapping[Host, str]) -> list[str]:
+    """The master's addresses that may be on a faster network than `sources` are. The master is the first."""
+    if all(map(is_loopback, sources.values())) or any(_BY_HAND & _chosen(one) for one in facts.values()):
+        return []
+    usual = speed_to_beat(facts, sources)
+    faster = [[own for own in outside(one) if _speed(one, own) > usual] for one in facts.values()]
+    return faster[0] if all(faster) else []
+
+
+def interface_settings(
+    facts: Facts, route: str, own_address: str | None, *, is_tested: bool
+) -> dict[str, tuple[str, str]]:
+    """The variables, with reasons, for a host that reaches the others from its address `route`.
+
+    Unless the hosts' networks have been tested, NCCL's own preference for InfiniBand is the better guess.
+    """
     info = facts.info
     interface = info.interface_of(route)
     if interface is None or is_loopback(route):
@@ -68,11 +97,27 @@ def interface_settings(facts: Facts, route: str, own_address: str | None) -> dic
     if own_address != route:
         found = f"its name resolves to {own_address}" if own_address else "its name does not resolve"
         settings["GLOO_SOCKET_IFNAME"] = (interface, f"{found}, and it reaches the master from {route}")
-    names = list(dict.fromkeys(name for name, own in info.interfaces if not own.startswith("fe80:")))
-    # NCCL takes InfiniBand if there is any, which is right, and otherwise everything that it does not ignore.
-    taken = [name for name in names if not name.startswith(_IGNORED_BY_NCCL)]
-    if not any(name.startswith("ib") for name in names) and taken != [interface]:
-        others = ", ".join(name for name in taken if name != interface) or "another"
-        settings["NCCL_SOCKET_IFNAME"] = (nccl_interface(interface, info), f"NCCL would also use {others}")
-    chosen = {*info.environ, *info.nccl_conf, *facts.env}
-    return {name: setting for name, setting in settings.items() if name not in chosen}
+    taken = _taken_by_nccl(name for name, _ in info.interfaces)
+    has_infiniband = taken[0].startswith("ib") and taken[0] in map(info.interface_of, outside(facts))
+    if taken != [interface] and (is_tested or not has_infiniband):
+        others = ", ".join(name for name in taken if name != interface)
+        settings["NCCL_SOCKET_IFNAME"] = (nccl_interface(interface, info), f"NCCL might use {others}")
+    return {name: setting for name, setting in settings.items() if name not in _chosen(facts)}
+
+
+def _taken_by_nccl(interfaces: Iterable[str]) -> list[str]:
+    """Left to itself. Any address makes an interface count, even the link-local one of a container's veth."""
+    names = list(dict.fromkeys(interfaces))
+    usual = [name for name in names if not name.startswith(_IGNORED_BY_NCCL)]
+    return [name for name in names if name.startswith("ib")] or usual or names
+
+
+def _chosen(facts: Facts) -> set[str]:
+    return {*facts.info.environ, *facts.info.nccl_conf, *facts.env}
+
+
+def _speed(facts: Facts, address: str) -> int:
+    """0 if unknown. What a bridge or a tunnel tells is made up."""
+    name = facts.info.interface_of(address) or ""
+    assumed = _ASSUMED_IB_SPEED if name.startswith("ib") else 0
+    return 0 if name.startswith(_VIRTUAL) else facts.info.speeds.get(name) or assumed

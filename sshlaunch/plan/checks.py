@@ -7,12 +7,20 @@ from collections.abc import Callable, Iterator, Mapping
 from ..hosts import Host, fold
 from ..inputs import slips
 from ..inputs.spec import GroupSpec
-from .facts import Facts, device_list
-from .placement import slots_of
+from . import devices
+from .facts import Facts
+from .placement import given_slots, slots_of
 
 
 def problems(
-    host: Host, facts: Facts, program: str | None, kind: str, spec: GroupSpec, *, needs_torch: bool
+    host: Host,
+    facts: Facts,
+    program: str | None,
+    kind: str,
+    spec: GroupSpec,
+    *,
+    needs_torch: bool,
+    strict: bool,
 ) -> Iterator[str]:
     found, python = facts.inspection, facts.info.python
     if not found.folder_exists:
@@ -40,19 +48,30 @@ def problems(
     for name in (host.interface or spec.interface or "").split(","):
         if name and names and name not in names:
             yield f"no interface {name} has an address here. There are: {', '.join(names)}"
-    yield from _device_problems(host, facts)
+    yield from _device_problems(host, facts, strict)
 
 
-def _device_problems(host: Host, facts: Facts) -> Iterator[str]:
-    inherited, visible, gpus = device_list(facts.info.environ), facts.visible_devices, facts.inspection.gpus
+def _device_problems(host: Host, facts: Facts, strict: bool) -> Iterator[str]:
+    gpus, vendor, fault = facts.inspection.gpus
+    inherited, visible = devices.visible(facts.info.environ, vendor), facts.visible_devices
     if host.devices and inherited is not None and not set(host.devices) <= set(inherited):
+        limits = [name for name in devices.variables(vendor) if name in facts.info.environ]
         yield (
             f"devices {','.join(host.devices)} are not all within the host's "
-            f"CUDA_VISIBLE_DEVICES={','.join(inherited)}. Choose among those"
+            f"{' and '.join(f'{name}={facts.info.environ[name]}' for name in limits)}. Choose among those"
         )
-    elif gpus and any(device.isdigit() and int(device) >= gpus for device in visible or ()):
+    elif fault:
+        # The count is wrong, so nothing else is judged by it.
+        if strict and facts.gpu_fault:
+            yield f"a GPU or its driver is sick, as {fault}"
+        elif given_slots(host, facts) is None:
+            yield (
+                f"its GPUs cannot be counted, as {fault}\n"
+                "Mend or reboot the host. To run there anyway, give slots=; for CPUs, add --env CUDA_VISIBLE_DEVICES="
+            )
+    elif gpus and any(device.isdecimal() and int(device) >= gpus for device in visible or ()):
         yield f"devices {','.join(visible or ())} are asked for, but its GPUs are 0 to {gpus - 1}"
-    elif host.devices or "CUDA_VISIBLE_DEVICES" not in facts.env:
+    elif host.devices or facts.env.keys().isdisjoint(devices.variables(vendor)):
         # Whoever sets the variable by hand decides how the ranks share the GPUs.
         usable, slots = gpus if visible is None else len(visible), slots_of(host, facts)
         if 0 < usable < slots:
@@ -60,6 +79,17 @@ def _device_problems(host: Host, facts: Facts) -> Iterator[str]:
                 f"{slots} slots, but only {usable} GPU{'s' * (usable > 1)}. Lower slots= or --nproc-per-node; "
                 "to run on CPUs or share GPUs, set CUDA_VISIBLE_DEVICES with --env"
             )
+
+
+def warnings(facts: Facts) -> Iterator[str]:
+    """What may make the job fail on a host that is fit to start it."""
+    if facts.gpu_fault:
+        yield f"a GPU or its driver is sick, as {facts.gpu_fault}"
+    if facts.info.wrapper.drops_setup:
+        yield (
+            "the variables that --setup sets do not reach the ranks, as --wrap does not pass them on. "
+            "Use --env, and --python for an environment inside the container"
+        )
 
 
 def differences(facts: Mapping[Host, Facts], program: str | None) -> Iterator[str]:

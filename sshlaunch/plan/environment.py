@@ -8,10 +8,13 @@ from collections.abc import Mapping
 from ..agent.protocol import AgentInfo
 from ..hosts import Host
 from ..inputs.variables import Layers
+from . import devices
 
 
-def chosen_environment(layers: Layers, host: Host, info: AgentInfo) -> dict[str, str]:
-    """Everything but the automatic values and the rank variables."""
+def chosen_environment(
+    layers: Layers, host: Host, info: AgentInfo, vendor: str | None = None
+) -> dict[str, str]:
+    """Everything but the automatic values and the rank variables. `vendor` is that of the GPUs, once known."""
     env: dict[str, str] = {}
     if "/" in info.python and "PATH" in info.environ:
         env["PATH"] = _leading(os.path.dirname(info.python), info.environ["PATH"])
@@ -25,7 +28,7 @@ def chosen_environment(layers: Layers, host: Host, info: AgentInfo) -> dict[str,
     env |= layers.given
     env |= _interface(host.interface, info)
     if host.devices is not None:
-        env["CUDA_VISIBLE_DEVICES"] = ",".join(host.devices)
+        env |= devices.assignment(host.devices, {**info.environ, **env, **dict(host.env)}, vendor)
     return env | dict(host.env)
 
 

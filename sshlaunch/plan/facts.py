@@ -7,8 +7,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..agent.gpus import Gpu
+from ..agent.health import Port
 from ..agent.probe import Inspection
 from ..agent.protocol import AgentInfo
+from . import devices
 
 
 class Unknown(str):
@@ -24,7 +26,12 @@ class Facts:
 
     @property
     def visible_devices(self) -> list[str] | None:
-        return device_list({**self.info.environ, **self.env})
+        return devices.visible({**self.info.environ, **self.env}, self.inspection.gpus.vendor)
+
+    @property
+    def gpu_fault(self) -> str | None:
+        """A job that hides every GPU does not care."""
+        return None if self.visible_devices == [] else self.inspection.gpus.fault
 
 
 @dataclass(frozen=True)
@@ -52,6 +59,17 @@ class HostFindings:
     disk: tuple[int, int] | None
     clock_skew: float
     interface: str | None = None
+    ports: list[Port] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Pair:
+    """An all-reduce between two hosts. Its bus bandwidth is in GB/s, and None if it failed."""
+
+    hosts: tuple[str, str]
+    round: int
+    bandwidth: float | None
 
 
 @dataclass
@@ -59,15 +77,4 @@ class Findings:
     # By label. None for a host that did not answer.
     hosts: dict[str, HostFindings | None] = field(default_factory=dict)
     all_reduce: dict[str, Any] | None = None
-
-
-def device_list(environ: Mapping[str, str]) -> list[str] | None:
-    """The GPUs that CUDA_VISIBLE_DEVICES names, or None if it is not set. CUDA stops at an invalid entry."""
-    if "CUDA_VISIBLE_DEVICES" not in environ:
-        return None
-    devices = []
-    for entry in map(str.strip, environ["CUDA_VISIBLE_DEVICES"].split(",")):
-        if not (entry.isdigit() or entry.startswith(("GPU-", "MIG-"))):
-            break
-        devices.append(entry)
-    return devices
+    pairs: list[Pair] = field(default_factory=list)

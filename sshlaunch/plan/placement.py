@@ -73,7 +73,12 @@ def hosts_of(placement: Placement) -> list[Host]:
 
 
 def slots_of(host: Host, facts: Facts) -> int:
+    return given_slots(host, facts) or facts.inspection.gpus.number or 1
+
+
+def given_slots(host: Host, facts: Facts) -> int | None:
+    """The number of ranks, where it does not depend on counting the host's GPUs."""
     visible, granted = facts.visible_devices, facts.info.environ.get("SLURM_GPUS_ON_NODE", "")
     if visible is not None:
         return host.slots or len(visible) or 1
-    return host.slots or (int(granted) if granted.isdecimal() else facts.inspection.gpus) or 1
+    return host.slots or (int(granted) or 1 if granted.isdecimal() else None)

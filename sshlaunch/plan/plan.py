@@ -8,6 +8,7 @@ import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+from ..agent.gpus import Census
 from ..agent.protocol import Rank
 from ..hosts import Host
 from ..inputs.launchers import launcher_of
@@ -30,6 +31,7 @@ class Node:
     launcher: tuple[str, ...] | None = None
     # Texts to write on the host first, by path.
     files: Mapping[str, str] = field(default_factory=dict, repr=False)
+    has_gpus: bool = False
 
 
 @dataclass(frozen=True)
@@ -143,20 +145,23 @@ class _Planner:
             info.python,
             facts.inspection.folder,
             env={
-                **unless_set(self._automatic(host, slots), info),
+                **unless_set(self._automatic(host, slots, facts.inspection.torch), info),
                 **facts.env,
                 **self._node_variables(node_rank),
             },
             ranks=tuple(ranks),
             launcher=(*(layout.wrapper if layout else ()), *torchrun) if uses_torchrun else None,
             files={path: text for path, text in texts.items() if text is not None},
+            has_gpus=facts.inspection.gpus != Census(),
         )
 
-    def _automatic(self, host: Host, slots: int) -> dict[str, str]:
+    def _automatic(self, host: Host, slots: int, torch: str | None) -> dict[str, str]:
         spec, layout = self.request.spec, self.request.selection.layout
         launcher = launcher_of(spec)
         return {
             **automatic_for_ranks(slots),
+            # The name that torch read before 2.2. Later ones warn of it.
+            **({"NCCL_ASYNC_ERROR_HANDLING": "1"} if str(torch).startswith(("1.", "2.0.", "2.1.")) else {}),
             **(
                 {}
                 if launcher.uses_torchrun

@@ -123,7 +123,8 @@ def _write_some(fd: int, data: memoryview) -> int:
     except BlockingIOError:
         poll = select.poll()
         poll.register(fd, select.POLLOUT)
-        poll.poll(250)
+        if (fd, select.POLLNVAL) in poll.poll(250):
+            time.sleep(0.01)  # macOS cannot poll a terminal.
         return 0
 
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import os
 import socket
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -61,12 +62,11 @@ def call(path: Path, order: str = "", timeout: float = 10) -> bytes | None:
 
 @contextlib.contextmanager
 def _short(path: Path) -> Iterator[str]:
-    """A socket's address has about 100 bytes. Linux can reach its folder through a descriptor instead."""
+    """A socket's address has about 100 bytes, so a longer path is reached through a link to its folder."""
     if len(os.fsencode(path)) <= _LONGEST_PATH:
         yield str(path)
         return
-    folder = os.open(path.parent, os.O_RDONLY)
-    try:
-        yield f"/proc/self/fd/{folder}/{path.name}"
-    finally:
-        os.close(folder)
+    # TMPDIR may be as long as the path itself.
+    with tempfile.TemporaryDirectory(prefix="sshlaunch-", dir="/tmp") as folder:
+        os.symlink(path.parent, f"{folder}/to")
+        yield f"{folder}/to/{path.name}"

@@ -169,6 +169,8 @@ class Outcome:
     # What the ranks said of themselves just before they were stopped.
     evidence: Mapping[int, Evidence] = field(default_factory=dict)
     blame: Blame | None = None
+    # By host, what its GPU driver has logged lately.
+    kernel_log: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     # Hosts that may still run something of the job.
     unclean: tuple[Problem, ...] = ()
     # The ranks that got SIGKILL because their grace was over.

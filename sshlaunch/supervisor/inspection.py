@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
-from ..agent import probe
+from ..agent import probe, tools
 from ..files.sync import sync_project
 from ..hosts import Host
 from ..inputs.request import Request
@@ -19,6 +19,9 @@ from ..remote.group import CALL_LIMIT, AgentGroup
 from ..runs.events import Level, Notice, StateChanged
 from ..transport.stream import Unfit
 from .supervisor import Supervisor
+
+# Where a stuck driver would only be warned of, a launch waits less for it.
+_SHORT_GPU_PATIENCE = 20.0
 
 
 async def ready_hosts(
@@ -41,8 +44,9 @@ async def inspect_hosts(
     program: str | None,
     *,
     needs_torch: bool,
+    strict: bool = False,
 ) -> tuple[dict[Host, Facts], list[Failure]]:
-    """The facts of the hosts that answered, and every problem of every host."""
+    """The facts of the hosts that answered, and every problem of every host. With `strict`, any sick GPU is one."""
     spec = request.spec
     kind = "module" if spec.module else "program" if spec.no_python else "script"
 
@@ -56,14 +60,25 @@ async def inspect_hosts(
             program=program,
             their_python=request.layers.python,
             private=client.info.scratch,
+            gpu_patience=_SHORT_GPU_PATIENCE if client.host.slots and not strict else tools.PATIENCE,
         )
-        return Facts(client.info, found, env)
+        return Facts(
+            client.info,
+            found,
+            chosen_environment(request.layers, client.host, client.info, found.gpus.vendor),
+        )
 
     agents.emit(StateChanged("check"))
     facts, failures = await agents.each("checking", clients, inspect, CALL_LIMIT)
     for host, found in facts.items():
-        texts = checks.problems(host, found, program, kind, spec, needs_torch=needs_torch)
+        texts = checks.problems(host, found, program, kind, spec, needs_torch=needs_torch, strict=strict)
         failures += [(host, Unfit(text)) for text in texts]
+    unfit = dict(failures)
+    fit = {host: found for host, found in facts.items() if host not in unfit}
+    agents.tell(
+        ((host.label, "warning", text) for host, found in fit.items() for text in checks.warnings(found)),
+        once=True,
+    )
     return facts, failures
 
 

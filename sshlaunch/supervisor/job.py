@@ -9,6 +9,7 @@ import time
 from collections.abc import Mapping, Sequence
 
 from ..agent import machine
+from ..diagnosis import hardware
 from ..errors import SshlaunchError
 from ..hosts import Host, fold
 from ..inputs.request import JobRequest
@@ -47,7 +48,7 @@ async def run_job(request: JobRequest, hooks: JobHooks, supervisor: Supervisor) 
     plan = await prepare(placement, facts)
     # From here on, nobody may be there to answer.
     supervisor.prompter.mute()
-    demoted: set[Host] = set()
+    demoted: dict[Host, str] = {}
     barred: set[Host] = set()
     quick_failures = 0
     while True:
@@ -59,7 +60,9 @@ async def run_job(request: JobRequest, hooks: JobHooks, supervisor: Supervisor) 
             return outcome
 
         quick_failures = quick_failures + 1 if time.monotonic() - began < restarts.QUICK else 1
-        pause = restarts.pause_after(quick_failures)
+        # A spare will not fail as broken hardware did, so waiting would be of no use.
+        can_move = hardware.faulty_hosts(outcome) and len(demoted) < len(request.selection.spares)
+        pause = 0 if can_move else restarts.pause_after(quick_failures)
         agents.emit(Restarting(outcome))
         agents.emit(StateChanged("restart"))
         later = f" in {pause:g} s" if pause else ""

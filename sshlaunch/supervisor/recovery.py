@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 
+from ..diagnosis import hardware
 from ..errors import SshlaunchError
 from ..hosts import Host, fold
 from ..inputs.launchers import launcher_of
@@ -52,8 +53,8 @@ async def place_first(
 class Restart:
     """The search before one restart. It checks every node, and has `place` fill in for those that fail.
 
-    `demoted` holds the hosts that have lost a place in this run, and `barred` those that may never have one again.
-    Both are kept up to date.
+    `demoted` holds the hosts that get a place only if no other can take it, each with the reason. `barred` holds
+    those that may never have one again. Both are kept up to date.
     """
 
     def __init__(
@@ -61,7 +62,7 @@ class Restart:
         request: JobRequest,
         supervisor: Supervisor,
         placement: Placement,
-        demoted: set[Host],
+        demoted: dict[Host, str],
         barred: set[Host],
     ) -> None:
         self.placement = placement
@@ -80,13 +81,16 @@ class Restart:
     async def prepare(self, ended: State, prepare: Prepare) -> Plan:
         """`ended` is the last attempt, which has been fenced. Raises HostsFailed if a node stays without a host."""
         offender = restarts.repeat_offender(self._supervisor.attempts)
+        broken = hardware.faulty_hosts(self._supervisor.attempts[-1])
         for host in self._first_hosts:
             self._logins[host] += host.label in ended.unconfirmed
             if host.label in ended.done and ended.done[host.label].survivors:
                 # It will never run again, but it holds its GPU.
                 self._barred.add(host)
+            elif host.label in broken:
+                self._demoted[host] = "has a hardware fault"
             elif host.label == offender:
-                self._demoted.add(host)
+                self._demoted[host] = "was the culprit twice running"
         self._ruled_out = dict.fromkeys(self._barred, "has a process that cannot be killed")
         while True:
             await self._move_to(await self._find_placement())
@@ -95,7 +99,8 @@ class Restart:
             except HostsFailed as failure:
                 self._blame(failure.outcome.problems)
             else:
-                self._demoted -= set(hosts_of(self.placement))
+                for host in hosts_of(self.placement):
+                    self._demoted.pop(host, None)
                 return plan
 
     async def _find_placement(self) -> Placement:
@@ -129,6 +134,9 @@ class Restart:
             self._request, self._supervisor, [h for h in hosts if h not in self._ruled_out]
         )
         self._facts |= facts
+        self._demoted |= {
+            host: f"has a sick GPU ({found.gpu_fault})" for host, found in facts.items() if found.gpu_fault
+        }
         # A new agent may do better: it runs --setup and --sync again, and looks for room anew.
         again = [host for host in dict(failures) if host in facts and not self._logins[host]]
         for host, error in failures:
@@ -180,7 +188,7 @@ class Restart:
             self._agents.emit(
                 Notice("warning", f"{old.label} {why}; {new.label} takes its place as node {node_rank}")
             )
-            self._demoted.add(old)
+            self._demoted[old] = why
         self.placement = placement
         if changes:
             describe_hosts(
@@ -189,9 +197,8 @@ class Restart:
         await self._agents.disconnect(old for _, old, _ in changes if old in self._ruled_out)
 
     def _why_not(self, host: Host) -> str:
-        fewer = "is unfit (it has fewer GPUs than before)"
-        return self._ruled_out.get(host) or (
-            "was the culprit twice running" if host in self._demoted else fewer
+        return (
+            self._ruled_out.get(host) or self._demoted.get(host) or "is unfit (it has fewer GPUs than before)"
         )
 
     def _no_spare(self, found: Placement) -> HostsFailed:

@@ -46,11 +46,14 @@ async def arrange_rendezvous(
         )
         address, routes = await probe.reach_master(clients, rounds)
         sources = _sources(routes)
-        await probe.reach_neighbours(clients, facts, sources)
+        faster = await probe.find_faster_network(clients, facts, sources)
+        if faster is None:
+            await probe.reach_neighbours(clients, facts, sources)
+        sources = faster or sources
         resolved = {host: own for host, own in (await lookups)[0].items() if own}
         ways = {host.label: facts[host].info.interface_of(source) for host, source in sources.items()}
         rendezvous = Rendezvous(
-            address, probe.ports[master], _interfaces(agents, facts, sources, resolved), ways
+            address, probe.ports[master], _interfaces(agents, facts, sources, resolved, is_tested=True), ways
         )
     return rendezvous
 
@@ -73,7 +76,7 @@ async def join_rendezvous(agents: AgentGroup, host: Host, facts: Facts, layout: 
                 found = await client.call(network.route_to, name=layout.peer)
                 way = found or way
         own = await client.call(network.own_address)
-        return _interfaces(agents, {host: facts}, {host: way}, {host: own} if own else {})
+        return _interfaces(agents, {host: facts}, {host: way}, {host: own} if own else {}, is_tested=False)
 
     return Rendezvous(
         layout.master, layout.port, (await agents.all("checking", [agents.clients[host]], look))[host]
@@ -149,14 +152,50 @@ class _Probe:
 
         def problem(host: Host) -> Unfit:
             found = _results({address: routes[host] for address, routes in real.items()})
+            cure = "Open any firewall between the hosts, or choose by hand with --master-addr or --interface"
             return Unfit(
                 f"cannot reach port {self.ports[master]} of {master.label} at {found}.\n"
-                "Open any firewall between the hosts, or choose by hand with --master-addr or --interface",
+                + _cure([master, self._agents.clients[host]], cure),
                 None if reached else master.label,
             )
 
         fail_on((host, problem(host)) for host, route in best.items() if route.error)
         return address, best
+
+    async def find_faster_network(
+        self, clients: list[AgentClient], facts: Mapping[Host, Facts], usual: Mapping[Host, str]
+    ) -> dict[Host, str] | None:
+        """Each host's address on the fastest network on which all reach each other, if that beats the `usual`."""
+        batch = addresses.faster_candidates(facts, usual)
+        if not batch:
+            return None
+        answers = await self._agents.all(
+            "checking the network", clients, lambda client: self._call(client, clients[0], batch)
+        )
+        networks = [
+            {host: answer[address].source for host, answer in answers.items()}
+            for address in batch
+            if all(answer[address].error is None for answer in answers.values())
+        ]
+        for sources in sorted(networks, key=lambda sources: -addresses.speed_of(facts, sources)):
+            speed = addresses.speed_of(facts, sources)
+            if speed > addresses.speed_to_beat(facts, usual) and await self._are_in_reach(clients, sources):
+                names = ", ".join(
+                    dict.fromkeys(str(facts[h].info.interface_of(own)) for h, own in sources.items())
+                )
+                text = f"using {names} ({speed / 1000:g} Gb/s), the fastest shared network. --interface overrules this"
+                self._agents.tell([(client.label, "info", text) for client in clients], once=True)
+                return sources
+        return None
+
+    async def _are_in_reach(self, clients: list[AgentClient], sources: Mapping[Host, str]) -> bool:
+        callers = dict(zip(clients[1:], clients, strict=False))
+        answers = await self._agents.all(
+            "checking the network",
+            clients[1:],
+            lambda one: self._call(callers[one], one, [sources[one.host]]),
+        )
+        return all(route.error is None for answer in answers.values() for route in answer.values())
 
     async def reach_neighbours(
         self, clients: list[AgentClient], facts: Mapping[Host, Facts], sources: Mapping[Host, str]
@@ -174,11 +213,20 @@ class _Probe:
                     return
             raise Unfit(
                 f"{callers[client].label} cannot connect to it at {_results(tried)}.\n"
-                "Ranks listen on ports that the kernel picks, so open its firewall to the other hosts"
+                + _cure(
+                    [client],
+                    "Ranks listen on ports that the kernel picks, so open its firewall to the other hosts",
+                )
             )
 
         remote = [client for client in callers if not addresses.is_loopback(sources[client.host])]
         await self._agents.all("checking the network", remote, be_called)
+
+
+def _cure(ends: Sequence[AgentClient], otherwise: str) -> str:
+    if any(client.info.wrapper.has_own_network for client in ends):
+        return "--wrap puts the ranks on a network of their own. Start the container with --network host"
+    return otherwise
 
 
 def _results(routes: Mapping[str, Route]) -> str:
@@ -195,11 +243,16 @@ def _sources(routes: Mapping[Host, Route]) -> dict[Host, str]:
 
 
 def _interfaces(
-    agents: AgentGroup, facts: Mapping[Host, Facts], sources: Mapping[Host, str], resolved: Mapping[Host, str]
+    agents: AgentGroup,
+    facts: Mapping[Host, Facts],
+    sources: Mapping[Host, str],
+    resolved: Mapping[Host, str],
+    *,
+    is_tested: bool,
 ) -> dict[str, dict[str, str]]:
     chosen = {}
     for host, source in sources.items():
-        settings = addresses.interface_settings(facts[host], source, resolved.get(host))
+        settings = addresses.interface_settings(facts[host], source, resolved.get(host), is_tested=is_tested)
         for name, (value, why) in settings.items():
             agents.emit(Notice("verbose", f"{host.label}: {name}={value}, as {why}"))
         chosen[host.label] = {name: value for name, (value, _) in settings.items()}

@@ -21,7 +21,7 @@ from ..remote.client import AgentClient
 from ..remote.failures import HostsFailed
 from ..remote.group import AgentGroup, GroupNews
 from ..runs.background import Background
-from ..runs.events import INTERNAL_ERROR, ConnectionLost, Emit, HostAnswering, HostSilent, Outcome
+from ..runs.events import INTERNAL_ERROR, Bug, ConnectionLost, Emit, HostAnswering, HostSilent, Outcome
 from ..transport.prompts import Prompter
 from ..transport.stream import Lost
 from . import orders
@@ -63,7 +63,7 @@ class Supervisor:
         self._loop = asyncio.new_event_loop()
         self._loop.set_exception_handler(background.on_loop_error)
         self._task: asyncio.Future[Outcome] | None = None
-        self._driver: Driver | None = None
+        self._drivers: list[Driver] = []
         self._pending: set[signal.Signals] = set()
 
     @property
@@ -86,12 +86,14 @@ class Supervisor:
         self._post(functools.partial(self._await_echo, number))
 
     async def watch(self, plan: Plan) -> tuple[Outcome, State]:
-        """Run an attempt. Meanwhile signals go to its ranks, and at any other time they cancel the work."""
-        driver = self._driver = Driver(
-            self.agents, plan, Breakpoints(self.agents, self.prompter, self.run_id)
-        )
+        """Run an attempt. Meanwhile signals go to its ranks, and at any other time they cancel the work.
+
+        Several may run at once on different hosts, as when `check` tests pairs.
+        """
+        driver = Driver(self.agents, plan, Breakpoints(self.agents, self.prompter, self.run_id))
+        self._drivers.append(driver)
         self.attempts.append(await driver.run())
-        self._driver = None
+        self._drivers.remove(driver)
         return self.attempts[-1], driver.state
 
     async def _serve(self, work: Work, control: socket.socket | None) -> Outcome:
@@ -104,7 +106,7 @@ class Supervisor:
             return await self._outcome_of(self._task)
         finally:
             # An attempt that a bug has cut short is left to its agents, which stop the ranks once we hang up.
-            await self.agents.close(2 if self._driver is None else self._request.spec.grace + LAST_WORD)
+            await self.agents.close(self._request.spec.grace + LAST_WORD if self._drivers else 2)
             if server:
                 server.close()
             while others := asyncio.all_tasks() - {asyncio.current_task()}:
@@ -128,14 +130,17 @@ class Supervisor:
 
     def _on_caller(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         answer = orders.answer(
-            reader, writer, self._driver, lambda grace: self._interrupt(Signalled(signal.SIGTERM, grace))
+            reader,
+            writer,
+            next(iter(self._drivers), None),
+            lambda grace: self._interrupt(Signalled(signal.SIGTERM, grace)),
         )
         self._background.task("control", answer).add_done_callback(lambda _: writer.close())
 
     def _on_news(self, client: AgentClient, news: GroupNews) -> None:
         if isinstance(news, protocol.Terminated) and self._request.selection.managed:
             self._interrupt(Signalled(signal.SIGTERM))
-        driver = self._driver if self._driver and client.label in self._driver.state.busy else None
+        driver = next((driver for driver in self._drivers if client.label in driver.state.busy), None)
         if isinstance(news, ConnectionLost | HostSilent | HostAnswering):
             self.emit(news)
             if driver is not None:
@@ -159,19 +164,20 @@ class Supervisor:
         self._pending.remove(number)
         if number not in (signal.SIGUSR1, signal.SIGUSR2):
             self._interrupt(Signalled(number))
-        elif self._driver is not None:
-            self._driver.tell(Signalled(number))
+        else:
+            for driver in self._drivers:
+                driver.tell(Signalled(number))
 
     def _interrupt(self, user: Signalled) -> None:
         self.stopped_by = self.stopped_by or user.signal
         self._on_stop()
-        if self._driver is not None:
-            self._driver.tell(user)
-        elif self._task is not None:
-            self._task.cancel()
+        self._end_work(user)
 
     def _on_bug(self) -> None:
-        if self._driver is not None:
-            self._driver.tell(self._background.bug.result())
-        elif self._task is not None:
+        self._end_work(self._background.bug.result())
+
+    def _end_work(self, why: Signalled | Bug) -> None:
+        for driver in self._drivers:
+            driver.tell(why)
+        if not self._drivers and self._task is not None:
             self._task.cancel()

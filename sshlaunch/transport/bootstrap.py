@@ -20,10 +20,14 @@ COMMAND = f"exec sh -c '{_READ_A_LINE}'"
 
 _IN_FOLDER = b"sshlaunch-in-folder\n"
 _NO_INPUT = "sshlaunch got no input"
-# The alarm ends a Python that the agent never reaches. The keeper turns it off.
+# The alarm ends a Python that the agent never reaches. The keeper turns it off. There is no double quote, $ or
+# backslash in it, as `apptainer run` puts each argument in double quotes and has a shell read it again.
 _START_PYTHON = (
-    f'import sys,_signal;_signal.alarm(%d);exec(sys.stdin.buffer.raw.readline() or sys.exit("{_NO_INPUT}"))'
+    f"import sys,_signal;_signal.alarm(%d);exec(sys.stdin.buffer.raw.readline() or sys.exit('{_NO_INPUT}'))"
 )
+# For the keeper, which tells from these what a wrapper has changed.
+_OUTSIDE = ' "$(readlink /proc/self/ns/net)" "$sshlaunch_changed"'
+_VARIABLES = '"$(export -p | grep -v "PWD=" | cksum)"'
 
 # `conda activate` is a shell function, which conda's installer defines for interactive shells only.
 _DEFINE_CONDA = (
@@ -173,28 +177,32 @@ def _shell_line(startup: Startup, timeout: float) -> str:
         _WATCH,
         f"cd -- {_path(startup.folder)} 2>/dev/null",
         f"echo {_IN_FOLDER.decode().strip()}",
-        *(_setup_steps(startup.setup) if startup.setup else []),
+        "sshlaunch_changed=",
+        *(_setup_steps(startup.setup, is_wrapped=bool(startup.wrap)) if startup.setup else []),
         f"set -- {_path(startup.python)}",
         *(['[ -x "$1" ] || set -- python3'] if startup.fallback else []),
         "kill $sshlaunch_watch",
     ]
     # The wrapper is shell text by design, so that `-v $HOME:$HOME` works.
     start = f'exec {(startup.wrap or "").strip()} "$1" -X utf8 -c {_quote(_START_PYTHON % (timeout + 5))}'
+    start += _OUTSIDE if startup.wrap else ""
     line = "; ".join([*steps, f"eval {_quote(start)}"])
     return f"{_DEFINE_NEWLINE}; {line}" if "$sshlaunch_nl" in line else line
 
 
-def _setup_steps(setup: str) -> list[str]:
+def _setup_steps(setup: str, *, is_wrapped: bool) -> list[str]:
     report = f'printf "\\n{_SETUP_ENDED} %s\\n" $? >&2; kill $sshlaunch_watch'
     return [
         # What it leaves as a daemon is nobody's child, and the keeper finds it by this.
         f"export SSHLAUNCH_SETUP={os.urandom(8).hex()}",
         *([f"{{ {_DEFINE_CONDA}; }} </dev/null >&2"] if "conda " in setup else []),
+        *([f"sshlaunch_before={_VARIABLES}"] if is_wrapped else []),
         f"trap {_quote(report)} EXIT",
         # Not followed by ||, which would turn off a `set -e` in the text.
         f"eval {_quote(setup)} </dev/null >&2",
         "case $? in 0) ;; *) exit ;; esac",
         "trap - EXIT",
+        *([f'[ "$sshlaunch_before" = {_VARIABLES} ] || sshlaunch_changed=changed'] if is_wrapped else []),
     ]
 
 

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import os
-import select
 import subprocess
 import termios
 import threading
+import time
 from collections.abc import Callable, Iterator
 
 from ..textfile import printable, printable_lines
@@ -119,13 +119,17 @@ class Prompter:
         return None
 
     def _line(self, fd: int, give_up: Callable[[], bool]) -> str | None:
-        poll = select.poll()
-        poll.register(fd, select.POLLIN)
-        while not give_up():
-            if poll.poll(50):
-                data = os.read(fd, 4096)
-                return os.fsdecode(data).partition("\n")[0].rstrip("\r") if data else None
-        return None
+        """Neither poll() nor select() will do: macOS refuses a terminal to one, and the other a high descriptor."""
+        os.set_blocking(fd, False)
+        try:
+            while not give_up():
+                with contextlib.suppress(BlockingIOError):
+                    data = os.read(fd, 4096)
+                    return os.fsdecode(data).partition("\n")[0].rstrip("\r") if data else None
+                time.sleep(0.02)
+            return None
+        finally:
+            os.set_blocking(fd, True)
 
 
 def has_terminal() -> bool:

@@ -7,7 +7,6 @@ import re
 from support import fakes
 from support.scripts import QUICK_TORCH
 
-from sshlaunch.agent import gpus
 from sshlaunch.agent.evidence import Evidence
 from sshlaunch.agent.protocol import Rank
 from sshlaunch.diagnosis import findings
@@ -66,44 +65,6 @@ def test_problems_come_with_the_table_of_the_hosts_that_answered(make_cluster, l
 
 def test_a_check_without_hosts_says_that_it_is_of_this_machine(launch):
     assert "this checks only this machine" in launch.run("check", "absent-hostfile").err
-
-
-def test_the_reader_on_output_that_was_recorded_on_real_gpus(script, tmp_path):
-    # The listing is from docs.hpc.sjtu.edu.cn/job/resource.html. The query's cells were posted to
-    # github.com/Ricks-Lab/gpu-utils; they are put in our order, with [N/A] for the one that was not asked for.
-    smi = """
-        #!/bin/sh
-        case "$1" in
-        -L) echo 'GPU 0: NVIDIA A100-SXM4-40GB (UUID: GPU-5cd88acf-5391-8562-cd34-b543319224b4)'
-            echo 'GPU 1: NVIDIA A100-SXM4-40GB (UUID: GPU-7bc1435d-37b5-d4b8-6ac1-df72927a54e0)'
-            echo 'GPU 2: NVIDIA A100-SXM4-40GB (UUID: GPU-4dedf87e-d147-83cc-c5bd-ec16324afa15)'
-            echo 'GPU 3: NVIDIA A100-SXM4-40GB (UUID: GPU-2bf8c199-1e4a-31cd-470b-4ba6329d9a60)' ;;
-        --query-gpu=*) echo 'GPU-22b2c6ac-2d49-4863-197c-9c469071178a, [N/A], 7979, 440.64, GeForce RTX 2080' ;;
-        esac
-    """
-    script(smi, "nvidia-smi").chmod(0o755)
-    gpu = {"name": "GeForce RTX 2080", "used_mib": 0, "total_mib": 7979, "driver": "440.64", "processes": []}
-    assert (gpus.count({"PATH": str(tmp_path)}), gpus.describe({"PATH": str(tmp_path)})) == (4, [gpu])
-
-
-def test_the_reader_copes_with_what_nvidia_smi_cannot_tell(tmp_path):
-    (tmp_path / "nvidia-smi").write_text(
-        """#!/bin/sh
-case "$1" in
--L) printf 'GPU 0: NVIDIA A100-SXM4-40GB (UUID: GPU-aa)\\n  MIG 3g.20gb     Device  0: (UUID: MIG-bb)\\n'
-    echo 'Unable to determine the device handle for gpu 0000:3B:00.0: Unknown Error' ;;
---query-gpu=*) echo 'GPU-aa, [Insufficient Permissions], 40960, 535.104.05, NVIDIA A100-SXM4-40GB'
-    echo 'WARNING: infoROM is corrupted at gpu 0000:3B:00.0, a, b, c, d' ;;
-*) echo 'GPU-aa, 4194304, [Not Found]' ;;
-esac
-"""
-    )
-    (tmp_path / "nvidia-smi").chmod(0o755)
-    environ = {"PATH": str(tmp_path)}
-    process = {"pid": 4194304, "user": "?", "program": "[Not Found]"}
-    gpu = {"name": "NVIDIA A100-SXM4-40GB", "used_mib": 0, "total_mib": 40960, "driver": "535.104.05"}
-    assert (gpus.count(environ), gpus.describe(environ)) == (1, [{**gpu, "processes": [process]}])
-    assert (gpus.count({"PATH": "/nowhere"}), gpus.describe({"PATH": "/nowhere"})) == (0, [])
 
 
 def test_the_minority_and_the_alarming_are_marked_and_equal_hosts_share_a_row():

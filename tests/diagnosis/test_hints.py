@@ -15,7 +15,7 @@ from sshlaunch.runs.events import RankExited
         ("ncclInternalError: Internal check failed.", "NCCL WARN Bootstrap : no socket interface found", "interface="),
         ("ncclSystemError: System call failed\nLast error:\nCall to ibv_reg_mr failed", "", "memlock"),
         ("ncclInvalidUsage\nDuplicate GPU detected : rank 0 and rank 1 both on CUDA device 1000", "", "set_device"),
-        ("ncclUnhandledCudaError: Call to CUDA function failed.", "", "--nccl-info"),
+        ("ncclUnhandledCudaError: Call to CUDA function failed.", "", "--env NCCL_DEBUG=INFO"),
         ("ValueError: You set `devices=4` and `num_nodes=1` in Lightning, but the product (4 * 1) does not match "
          "the world size (8).", "", "NUM_NODES"),
         ("train.py: error: unrecognized arguments: --local_rank=0", "", "--local-rank-arg"),

@@ -34,9 +34,12 @@ PLAIN = """
 
 @pytest.fixture
 def trainer(launch, script):
+    # Written once, as several may be running from it.
+    path = script(TRAINER)
+
     def start(prefix=(), **how):
         env = {"HOW": json.dumps(how, default=str)}
-        return launch(script(TRAINER), program=[sys.executable], prefix=prefix, env=env)
+        return launch(path, program=[sys.executable], prefix=prefix, env=env)
 
     return start
 

@@ -33,7 +33,8 @@ TOOLKIT = """
 
     found = environment.Environment()
     types = {"efa": sagemaker_training.SM_EFA_NCCL_INSTANCES, "rdma": sagemaker_training.SM_EFA_RDMA_INSTANCES}
-    print(json.dumps({"args": found.to_cmd_args(), "env": found.to_env_vars(), **types}))
+    hosts = found.distribution_hosts
+    print(json.dumps({"args": found.to_cmd_args(), "env": found.to_env_vars(), "hosts": hosts, **types}))
 """
 
 
@@ -46,10 +47,18 @@ def tf_config(kind, index=0, **cluster):
 def opt_ml(script, tmp_path):
     """Writes a host's own /opt/ml, and returns the variable that points to it."""
 
-    def write(host, kind="ml.p4d.24xlarge"):
+    def write(host, kind="ml.p4d.24xlarge", groups=None, distributed=None):
         config = {"hosts": HOSTS, "current_host": host, "network_interface_name": "eth0"}
         config |= {"current_instance_type": kind, "current_group_name": "one", "instance_groups": []}
-        files = {"resourceconfig": config, "hyperparameters": HYPERPARAMETERS, "inputdataconfig": {}}
+        for name, hosts in (groups or {}).items():
+            config["instance_groups"].append(
+                {"instance_group_name": name, "instance_type": kind, "hosts": hosts}
+            )
+            config |= {"hosts": sorted({*config["hosts"], *hosts})} | (
+                {"current_group_name": name} if host in hosts else {}
+            )
+        named = {"sagemaker_distribution_instance_groups": json.dumps(distributed)} if distributed else {}
+        files = {"resourceconfig": config, "hyperparameters": HYPERPARAMETERS | named, "inputdataconfig": {}}
         for name, content in files.items():
             script(json.dumps(content), f"{host}/input/config/{name}.json")
         return {"SAGEMAKER_BASE_DIR": str(tmp_path / host)}
@@ -80,6 +89,17 @@ def test_ranks_are_gpus_or_else_neuron_cores(gpus, neurons, slots):
 def test_variables_come_before_the_file(opt_ml):
     found = find_platform(opt_ml("algo-1") | SAGEMAKER | {"SM_NETWORK_INTERFACE_NAME": "ens5"})
     assert (found.node_rank, found.env["NCCL_SOCKET_IFNAME"]) == (1, "ens5")
+
+
+GROUPS = {"data": ["algo-1"], "train": ["algo-2", "algo-3"], "more": ["algo-4"]}
+
+
+def test_only_the_instance_groups_of_the_distribution_are_in_the_job(opt_ml):
+    found = find_platform(opt_ml("algo-3", groups=GROUPS, distributed=["train", "more"]))
+    assert (found.hosts, found.node_rank) == (("algo-2", "algo-3", "algo-4"), 1)
+    assert find_platform(opt_ml("algo-3", groups=GROUPS)).hosts == ("algo-2", "algo-3")
+    with pytest.raises(SshlaunchError, match="algo-1 is in none of them"):
+        find_platform(opt_ml("algo-1", groups=GROUPS, distributed=["train"]))
 
 
 def test_the_chief_is_node_0():
@@ -180,3 +200,13 @@ def test_the_toolkit_agrees(algos, at, opt_ml, script, report):
     assert ours["argv"][1:] == theirs["args"] and len(theirs["args"]) == 28
     names = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "NCCL_SOCKET_IFNAME", "FI_PROVIDER")
     assert " ".join(map(ours["env"].get, names)) == "1 2 algo-1 eth0 efa"
+
+
+@integration
+def test_the_toolkit_agrees_on_instance_groups(launch, opt_ml, script):
+    base = opt_ml("algo-3", groups=GROUPS, distributed=["train", "more"])
+    toolkit = {"PYTHONPATH": Path(sys.prefix) / "sagemaker"}
+    run = launch.run(script(TOOLKIT, "toolkit.py"), program=[sys.executable], env=base | toolkit)
+    theirs = json.loads(run.out.splitlines()[-1])
+    assert list(find_platform(base).hosts) == list(find_platform(theirs["env"]).hosts) == theirs["hosts"]
+    assert theirs["hosts"] == ["algo-2", "algo-3", "algo-4"]

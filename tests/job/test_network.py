@@ -45,7 +45,7 @@ def test_gloo_works_on_ipv6_under_torchrun(network, launch, script):
 
 def test_nothing_is_set_where_the_libraries_choose_well(network, chosen):
     network.add_host("zeta", decoys={"docker0": "172.17.0.1/16"})
-    network.add_host("alpha", decoys={"ib0": "192.168.9.1/24", "cni0": "10.244.0.1/24"})
+    network.add_host("alpha", interface="ib0", decoys={"cni0": "10.244.0.1/24"})
     assert chosen() == [("10.77.0.2", None, None)] * 2
 
 

@@ -4,9 +4,9 @@ import subprocess
 import sys
 import textwrap
 
-# In the forms that nvidia-smi prints for these four queries.
+# In the forms that nvidia-smi prints for these queries.
 _SMI = """\
-#!/bin/sh
+{first}
 case "$1" in
 -L) cat <<'END'
 {listing}
@@ -16,7 +16,7 @@ END
 {loads}
 END
 ;;
---query-gpu=*) cat <<'END'
+--query-gpu=*driver_version*) cat <<'END'
 {gpus}
 END
 ;;
@@ -25,19 +25,29 @@ esac
 """
 
 
-def nvidia_smi(folder, count, name="NVIDIA H100 80GB HBM3", user_pid=None):
-    """Returns a host's `env` option, under which it has that many GPUs."""
-    ids = [f"GPU-5d1c2e7a-0b3f-9c41-77aa-00000000000{index}" for index in range(count)]
+def gpu_id(index):
+    return f"GPU-5d1c2e7a-0b3f-9c41-77aa-00000000000{index}"
+
+
+def program(folder, name, text):
+    """Writes a shell script. Returns a host's `env` option, under which it finds the script."""
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / name).write_text("#!/bin/sh\n" + textwrap.dedent(text))
+    (folder / name).chmod(0o755)
+    return {"PATH": f"{folder}:/usr/bin:/bin"}
+
+
+def nvidia_smi(folder, count, name="NVIDIA H100 80GB HBM3", user_pid=None, first=""):
+    """Returns a host's `env` option, under which it has that many GPUs. The shell text `first` runs first."""
+    ids = list(map(gpu_id, range(count)))
     text = _SMI.format(
+        first=textwrap.dedent(first),
         listing="\n".join(f"GPU {index}: {name} (UUID: {uuid})" for index, uuid in enumerate(ids)),
         gpus="\n".join(f"{uuid}, 0, 81559, 550.54.15, {name}" for uuid in ids),
         loads="\n".join(f"{uuid}, {90 + index}, {1000 + index}, 81559" for index, uuid in enumerate(ids)),
         apps=f"{ids[0]}, {user_pid}, /usr/bin/python3" if user_pid else "",
     )
-    folder.mkdir(parents=True)
-    (folder / "nvidia-smi").write_text(textwrap.dedent(text))
-    (folder / "nvidia-smi").chmod(0o755)
-    return {"PATH": f"{folder}:/usr/bin:/bin"}
+    return program(folder, "nvidia-smi", text)
 
 
 def environment(folder, torch=None):

@@ -19,6 +19,7 @@ from sshlaunch.testing._openssh import find_program, sshd_command
 from sshlaunch.testing._server import Server
 from support.hosts import PRIVATE_RUN, Host, HostGroup, after_script, lines
 from support.processes import children
+from support.waiting import wait_for
 
 _LOCALHOST = "127.0.0.1 localhost\n::1 localhost ip6-localhost\n"
 _UNSHARE_MACHINE = ["unshare", "--net", "--uts", "--mount"]
@@ -89,6 +90,12 @@ class NetworkHost(Host):
                 return process
         raise LookupError(f"{self.name} has no process {pid}")
 
+    def set_speed(self, interface, megabits):
+        """Have an interface tell that speed. A veth would always tell 10,000."""
+        file = self.folder / f"speed-{interface}"
+        file.write_text(f"{megabits}\n")
+        self.run(["mount", "--bind", file, f"/sys/class/net/{interface}/speed"])
+
     def drop_packets(self):
         """Lose all TCP and UDP to and from the host, without a word to either side."""
         # On the bridge, because a host's own filter would report each loss to the sender.
@@ -108,9 +115,9 @@ class NetworkHost(Host):
         rule = f"oifname {self.switch_port} meta l4proto tcp quota over {size} bytes drop"
         self._filter(self.switch_pid, "bridge", "forward", [rule])
 
-    def firewall(self):
-        """Drop new incoming TCP connections, except to SSH."""
-        rule = f"iifname != lo tcp dport != {self.port} tcp flags & (syn | ack) == syn drop"
+    def firewall(self, only="iifname != lo"):
+        """Drop new incoming TCP connections, except to SSH. `only` is a condition in nft's words."""
+        rule = f"{only} tcp dport != {self.port} tcp flags & (syn | ack) == syn drop"
         self._filter(self._keeper_pid, "inet", "input", [rule])
 
     def restore(self):
@@ -137,6 +144,7 @@ class Network(HostGroup):
 
     def __init__(self, folder):
         super().__init__(folder)
+        self._relays = []
         self._switch = _hold(["unshare", "--net"])
         _configure(self._switch.pid, "ip", "link add name switch up type bridge mcast_snooping 0")
         # It has no process table of its own, so a pid means the same to the test and to the launcher.
@@ -193,29 +201,65 @@ class Network(HostGroup):
         self.register(host, host.address, host.port, slots, lines(ssh_options))
         return host
 
+    def add_second_network(self, interfaces):
+        """Join hosts by a bridge that the launcher is not on. `interfaces` names each one's card, at 10.88.0.x."""
+        _configure(self._switch.pid, "ip", "link add name second up type bridge mcast_snooping 0")
+        for number, (name, card) in enumerate(interfaces.items(), start=2):
+            self._plug(self[name]._keeper_pid, 300 + number, card, [f"10.88.0.{number}"], {}, "second")
+
+    def delay(self, port, milliseconds):
+        """Hold back each packet, in both directions, of a host's `switch_port` or of the launcher's "port1".
+
+        Not every kernel has netem, so: port - bridge - tap - vde_switch - wirefilter - tap - the hosts' bridge.
+        """
+        _configure(
+            self._switch.pid,
+            "ip",
+            "link add name outside up type bridge mcast_snooping 0",
+            "tuntap add dev near mode tap",
+            "tuntap add dev far mode tap",
+            f"link set {port} master outside",
+            "link set near master outside up",
+            "link set far master switch up",
+        )
+        hub = self.folder / "hub"
+        self._relay("vde_switch", "--hub", "--tap", "near", "--sock", hub)
+        wait_for((hub / "ctl").exists)
+        self._relay("wirefilter", "-v", f"{hub}:tap://far", "-d", milliseconds)
+        wait_for(lambda: "LOWER_UP" in _configure(self._switch.pid, "ip", "link show far"))
+
     def own_pids(self):
-        return super().own_pids() | {self._switch.pid, self._launcher.pid}
+        return super().own_pids() | {held.pid for held in (self._switch, self._launcher, *self._relays)}
 
     def close(self):
         super().close()
-        for holder in (self._launcher, self._switch):
+        for holder in (*reversed(self._relays), self._launcher, self._switch):
             with holder:
                 holder.kill()
 
-    def _plug(self, pid, number, interface, addresses, decoys):
-        """Connect the namespace of a process to the bridge, and return the name of the bridge's port."""
+    def _relay(self, *argv):
+        # Both programs end with their input, so not even a killed test leaves them behind.
+        command = ["nsenter", f"--target={self._switch.pid}", "--net", *map(str, argv)]
+        self._relays.append(
+            subprocess.Popen(
+                command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, start_new_session=True
+            )
+        )
+
+    def _plug(self, pid, number, interface, addresses, decoys, bridge="switch"):
+        """Connect the namespace of a process to a bridge, and return the name of the bridge's port."""
         port = f"port{number}"
         commands = ["link set lo up"]
         for decoy, address in decoys.items():
             commands += [f"link add name {decoy} up type bridge", f"address add {address} dev {decoy}"]
         # Where both ends have the same index, the kernel takes up to a second to notice the carrier.
         peer = f"peer name {port} index {1000 + number} netns {self._switch.pid}"
-        commands.append(f"link add name {interface} index 100 type veth {peer}")
+        commands.append(f"link add name {interface} index {2000 + number} type veth {peer}")
         for address in addresses:
             suffix = "/64 nodad" if ":" in address else "/24"
             commands.append(f"address add dev {interface} {address}{suffix}")
         _configure(pid, "ip", *commands, f"link set dev {interface} up")
-        _configure(self._switch.pid, "ip", f"link set {port} master switch up")
+        _configure(self._switch.pid, "ip", f"link set {port} master {bridge} up")
         return port
 
     def _write_etc_hosts(self):

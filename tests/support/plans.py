@@ -1,5 +1,6 @@
 """Plans, facts and exits for testing decisions without any host."""
 
+from sshlaunch.agent.gpus import Census
 from sshlaunch.agent.probe import Inspection
 from sshlaunch.agent.protocol import AgentInfo, Rank
 from sshlaunch.hosts import Host
@@ -34,6 +35,6 @@ def plan_of(slots, attempt=0, *, torchrun=False, partial=False):
 def facts_of(gpus=0, **environ):
     return Facts(
         AgentInfo("host", "python", (3, 8), environ, frozenset(), (), "/tmp/x"),
-        Inspection("/work", gpus=gpus),
+        Inspection("/work", gpus=Census(gpus, "nvidia" if gpus else None)),
         {},
     )

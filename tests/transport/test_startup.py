@@ -160,6 +160,29 @@ def test_a_wrapper_that_does_not_work(site, wrap, words):
     assert words in site.fails("--wrap", wrap, "--transport", "openssh")["a"]
 
 
+def test_a_wrapper_that_quotes_each_argument_and_has_a_shell_read_it_again(site):
+    # As the runscript of an image that Apptainer has made from Docker's does.
+    text = '#!/bin/sh\nfor word; do line="$line \\"$word\\""; done\neval "set -- $line"\nexec "$@"\n'
+    assert (
+        "warning" not in site.succeeds("--wrap", write(site.folder / "runscript", text, 0o755), *PYTHON).err
+    )
+
+
+def test_variables_of_setup_that_the_wrapper_drops_are_warned_of(site):
+    def warns(setup, wrap):
+        return "do not reach the ranks" in site.succeeds("--setup", setup, "--wrap", wrap, *PYTHON).err
+
+    assert warns("export A=1", "env -i") and not warns("export A=1", "env") and not warns("cd .", "env -i")
+
+
+def test_a_container_with_a_network_of_its_own_is_named_as_the_cause(network, launch, script):
+    for name in ("zeta", "alpha"):
+        network.add_host(name)
+    wrap = """unshare --net sh -c 'ip link set lo up; exec "$@"' sh"""
+    run = launch.run("--wrap", wrap, *PYTHON, script(""), on=network)
+    assert run.returncode == 255 and "--network host" in run.err and "firewall" not in run.err
+
+
 def test_an_interpreter_that_is_missing_or_too_old(site):
     # No old Python is at hand everywhere, so this one is made to claim an old version.
     write(site.folder / "old/sitecustomize.py", "import sys; sys.version_info = (3, 7, 0)\n")

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import asyncio
+import dataclasses
 import functools
+import time
 
 from ...agent import protocol
 from ...inputs.spec import JobOptions
@@ -19,6 +21,8 @@ from .step import begin, step
 from .watcher import Watcher
 
 Message = protocol.AttemptNews | protocol.Terminated | protocol.Output | protocol.Samples | protocol.Prompt
+# A GPU may have failed just before the attempt, and the clock of the kernel's log drifts.
+_RECENT = 600.0
 
 
 class Driver:
@@ -45,6 +49,7 @@ class Driver:
         self._outcome: asyncio.Future[Outcome] = asyncio.get_running_loop().create_future()
 
     async def run(self) -> Outcome:
+        began = time.monotonic()
         for order in self._first_orders:
             self._obey(order)
         for client in self._clients.values():
@@ -53,13 +58,17 @@ class Driver:
         if self.watcher is not None:
             self._tasks.append(self._agents.background.task("watcher", self.watcher.run()))
         try:
-            return await self._outcome
+            outcome = await self._outcome
         finally:
             self.breakpoints.end_all()
             for timer in self._timers.values():
                 timer.cancel()
             for task in self._tasks:
                 task.cancel()
+        if outcome.blame is None and outcome.reason != "hung":
+            return outcome
+        logged = await self.questions.gpu_errors(self.state, time.monotonic() - began + _RECENT)
+        return dataclasses.replace(outcome, kernel_log=logged)
 
     def hear(self, client: AgentClient, message: Message) -> None:
         """Output, samples and prompts decide nothing by themselves, so they do not go through the machine."""

@@ -7,6 +7,7 @@ import contextlib
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, TypeVar
 
+from ...agent import kernel_log
 from ...agent.evidence import Evidence
 from ...agent.serve import Agent
 from ...agent.usage import RankUsage
@@ -51,6 +52,18 @@ class Questions:
     async def measure(self, state: State) -> dict[int, RankUsage]:
         answers = await self._shared("usage", state, lambda one: one.call(Agent.measure))
         return {usage.rank: usage for answer in answers for usage in answer}
+
+    async def gpu_errors(self, state: State, seconds: float) -> dict[str, tuple[str, ...]]:
+        """From the kernel's log of each host that has GPUs."""
+        envs = {node.host.label: node.env for node in state.plan.nodes if node.has_gpus}
+
+        async def read(client: AgentClient) -> tuple[str, list[str]]:
+            return client.label, await client.call(
+                kernel_log.gpu_errors, seconds=seconds, env=envs[client.label]
+            )
+
+        answers = dict(await self.ask([self.clients[label] for label in envs], read))
+        return {label: tuple(answers[label]) for label in envs if answers.get(label)}
 
     async def _shared(
         self, key: object, state: State, question: Callable[[AgentClient], Awaitable[_T]]

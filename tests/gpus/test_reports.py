@@ -1,0 +1,89 @@
+"""The whole report for failures of CUDA and NCCL, from text that is laid out as torch prints it."""
+
+import signal
+
+import pytest
+from support.plans import OWN_ERROR, plan_of
+
+from sshlaunch.diagnosis import hints
+from sshlaunch.diagnosis.culprit import find_blame
+from sshlaunch.diagnosis.explain import explain
+from sshlaunch.runs.events import Outcome, RankExited
+
+ADVICE = (
+    "CUDA kernel errors might be asynchronously reported at some other API call, so the stacktrace below might be "
+    "incorrect.\nFor debugging consider passing CUDA_LAUNCH_BLOCKING=1\n"
+    "Compile with `TORCH_USE_CUDA_DSA` to enable device-side assertions.\n\n"
+)
+FRAMES = (
+    "Exception raised from run at a.cpp:1 (most recent call first):\n" + "frame #1: c10::Error() + 0x1\n" * 14
+)
+CHECK = "Loss.cu:250: nll_loss_forward: block: [0,0,0], thread: [{},0,0] Assertion `t >= 0 && t < n_classes` failed.\n"
+WATCHDOG = (
+    "[E ProcessGroupNCCL.cpp:475] [Rank 0] Watchdog caught collective operation timeout: WorkNCCL(SeqNum=8)\n"
+)
+
+
+def raised(text):
+    return OWN_ERROR.replace("ValueError: bad batch", text)
+
+
+REMOTE = raised(
+    "torch.distributed.DistBackendError: NCCL error: remote process exited or there was a network error, NCCL version "
+    "2.21.5\nncclRemoteError: A call failed possibly due to a network error or a remote process exiting prematurely.\n"
+    "Last error:\nsocketProgress: Connection closed by remote peer node2<41234>"
+)
+
+
+def report(*exits):
+    blame = find_blame(range(2), exits, {})
+    culprit = next(one for one in exits if one.rank in blame.ranks) if blame.certain else None
+    return explain(Outcome("failed", 1, plan_of({"a": 1, "b": 1}), exits, culprit, blame=blame), None).text
+
+
+@pytest.mark.parametrize(
+    ("err", "shown", "advice"),
+    [
+        (raised("torch.cuda.OutOfMemoryError: CUDA out of memory. Tried"), "CUDA out of memory", "GPU is full"),
+        (raised("torch.OutOfMemoryError: HIP out of memory. Tried"), "HIP out of memory", "GPU is full"),
+        (raised("ncclUnhandledCudaError: Call to CUDA function failed.\nLast error:\nCuda failure 2 'out of memory'"),
+         "Cuda failure 2", "GPU is full"),
+        (raised("RuntimeError: CUDA error: an illegal memory access was encountered") + ADVICE,
+         "illegal memory access", "CUDA_LAUNCH_BLOCKING=1 gives"),
+        ("".join(map(CHECK.format, range(96)))
+         + raised("torch.AcceleratorError: CUDA error: device-side assert triggered") + ADVICE,
+         "Assertion `t >= 0", "out of range"),
+        ("terminate called after throwing an instance of 'c10::DistBackendError'\n"
+         "  what():  [PG 0 Rank 1] Process group watchdog thread terminated with exception: "
+         "CUDA error: uncorrectable ECC error encountered\n" + ADVICE + FRAMES,
+         "uncorrectable ECC", "hardware fault"),
+        (raised("ncclInvalidUsage\nLast error:\nMultiple Ranks are using the same GPU/Partition."),
+         "Multiple Ranks", "set_device"),
+    ],
+)  # fmt: skip
+@pytest.mark.parametrize("peer", [REMOTE, WATCHDOG + FRAMES], ids=["remote-error", "watchdog"])
+def test_the_rank_with_the_gpus_error_is_named_briefly_though_its_peer_exited_first(err, shown, advice, peer):
+    text = report(RankExited(0, 0, "a", -signal.SIGABRT, err=peer), RankExited(0, 1, "b", 1, err=err))
+    [hint] = [line for line in text.splitlines() if "hint: " in line]
+    assert text.startswith("rank 1 on b failed") and text.count(shown) == 1 and advice in hint
+    assert len(text.splitlines()) <= 13 and "frame #" not in text and "TORCH_USE_CUDA_DSA" not in text
+
+
+@pytest.mark.parametrize(
+    ("err", "advice"),
+    [
+        (WATCHDOG + FRAMES, "--stall-timeout"),
+        ("[E WorkNCCL.cpp:301] Operation timed out after 600012 ms\n", "--stall-timeout"),
+        (REMOTE, "sshlaunch check"),
+    ],
+)
+def test_a_rank_that_only_lost_its_peer_is_not_blamed_and_still_gives_a_hint(err, advice):
+    text = report(
+        RankExited(0, 0, "a", -signal.SIGABRT, err=err), RankExited(0, 1, "b", -signal.SIGTERM, True)
+    )
+    assert "rank 1 on b" in text.splitlines()[0] and advice in text.partition("hint: ")[2]
+    assert len(text.splitlines()) <= 15 and "frame #" not in text
+
+
+def test_no_hint_changes_how_nccl_uses_the_network():
+    assert not [hint for hint in (*hints.FAILURES, *hints.HANGS) if "--nccl-info" in hint.advice]

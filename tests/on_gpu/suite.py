@@ -1,0 +1,186 @@
+"""`make test-gpu`: sshlaunch on this machine's GPUs, with only the Python that has your torch and sshlaunch.
+
+With SSHLAUNCH_REHEARSE=1 the same steps run on CPUs, less the assertions about GPUs. That keeps the suite itself
+working, and says nothing of any GPU.
+"""
+
+import contextlib
+import importlib.util
+import json
+import os
+import re
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+import unittest
+from pathlib import Path
+
+HERE = Path(__file__).absolute().parent
+TRAIN = HERE.parents[1] / "examples/train.py"
+ON_GPUS = os.environ.get("SSHLAUNCH_REHEARSE") != "1"
+# What each of rank.py's ranks holds, and what a desktop or the driver may take meanwhile.
+HELD, SLACK = 1 << 30, 256 << 20
+
+
+def free_memory():
+    import torch
+
+    return sum(torch.cuda.mem_get_info(index)[0] for index in range(min(torch.cuda.device_count(), 2)))
+
+
+class OnGpus(unittest.TestCase):
+    def setUp(self):
+        folder = tempfile.TemporaryDirectory(prefix="sshlaunch-")
+        self.addCleanup(folder.cleanup)
+        self.folder = Path(folder.name)
+        self.env = {**os.environ, "XDG_STATE_HOME": folder.name}
+        self.env |= {} if ON_GPUS else {"CUDA_VISIBLE_DEVICES": ""}
+
+    def until(self, condition, what):
+        deadline = time.monotonic() + 180
+        while not (value := condition()):
+            self.assertLess(time.monotonic(), deadline, f"waited in vain for {what}")
+            time.sleep(0.1)
+        return value
+
+    def sshlaunch(self, *words):
+        command = [sys.executable, "-m", "sshlaunch", *map(str, words)]
+        done = subprocess.run(
+            command, cwd=self.folder, env=self.env, capture_output=True, text=True, timeout=600
+        )
+        self.assertEqual(done.returncode, 0, done.stdout + done.stderr)
+        return done.stdout
+
+    @contextlib.contextmanager
+    def job(self, *options):
+        """Two ranks of rank.py, once they are up. The block must end the job, of which nothing may then be left."""
+        import torch
+
+        before = free_memory()
+        # Setting the variable by hand allows two ranks on one GPU.
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES", "0")
+        shared = ["--env", f"CUDA_VISIBLE_DEVICES={visible}"] if torch.cuda.device_count() == 1 else []
+        command = [
+            sys.executable,
+            "-m",
+            "sshlaunch",
+            "--nproc-per-node",
+            "2",
+            *shared,
+            *options,
+            HERE / "rank.py",
+        ]
+        log = self.folder / "console"
+        with log.open("w") as console:
+            job = subprocess.Popen(command, cwd=self.folder, env=self.env, stdout=console, stderr=console)
+        self.addCleanup(job.wait)
+        self.addCleanup(job.terminate)
+        self.until(lambda: job.poll() is not None or log.read_text().count("] ready ") == 2, "the ranks")
+        self.assertIsNone(job.poll(), log.read_text())
+        self.pids = [int(pid) for pid in re.findall(r"\] ready (\d+)", log.read_text())]
+        if ON_GPUS:
+            self.assertLess(free_memory(), before - 2 * HELD + SLACK)
+        yield job
+        job.wait(180)
+        self.console = log.read_text()
+        self.until(lambda: not any(Path(f"/proc/{pid}").exists() for pid in self.pids), "the ranks to go")
+        self.until(lambda: free_memory() > before - SLACK, "the GPUs' memory to be free")
+
+    def train(self, *options):
+        out = self.sshlaunch(*options, TRAIN, "--epochs", 3)
+        losses = [float(loss) for loss in re.findall(r"loss ([\d.]+)", out)]
+        self.assertRegex(
+            out, r"rank 0 of \d+ on \S+ " + (r"\(cuda:0, nccl\)" if ON_GPUS else r"\(cpu, gloo\)")
+        )
+        self.assertLess(losses[2], losses[0] - 0.1)
+
+    def test_the_example_under_torchrun(self):
+        self.train("--launcher", "torchrun")
+
+    def test_the_example_under_direct(self):
+        self.train("--launcher", "direct")
+
+    def test_the_example_under_deepspeed(self):
+        # The example takes no local rank argument.
+        self.train("--launcher", "deepspeed", "--local-rank-arg", "none")
+
+    def test_the_example_with_preload(self):
+        self.train("--preload", "torch")
+
+    def test_check(self):
+        import torch
+
+        found = json.loads(self.sshlaunch("check", "--json"))
+        self.assertEqual(found["all_reduce"]["backend"], "nccl" if ON_GPUS else "gloo")
+        if ON_GPUS:
+            self.assertEqual(found["all_reduce"]["ranks"], torch.cuda.device_count())
+            self.assertGreater(found["hosts"][0]["gpus"][0]["total_mib"], 0)
+
+    def test_top_and_stop(self):
+        def ranks_with(field):
+            ranks = json.loads(self.sshlaunch("top", "--json"))["ranks"]
+            return all(rank[field] for rank in ranks) and ranks
+
+        with self.job() as job:
+            self.assertEqual(len(self.until(lambda: ranks_with("collectives"), "top's collectives")), 2)
+            if ON_GPUS:
+                self.assertGreater(
+                    self.until(lambda: ranks_with("gpu_memory"), "top's GPUs")[0]["gpu_memory"], HELD
+                )
+            self.sshlaunch("stop")
+        self.assertEqual(job.returncode, 143)
+
+    def test_out_of_memory(self):
+        with self.job() as job:
+            (self.folder / "fault").write_text("overfill")
+        self.assertEqual(job.returncode, 1)
+        self.assertRegex(self.console, r"sshlaunch: rank 1 on \S+ failed")
+        self.assertIn("hint: the GPU is full" if ON_GPUS else "can't allocate memory", self.console)
+
+    def test_a_stuck_rank(self):
+        with self.job("--stall-timeout", "10") as job:
+            (self.folder / "fault").write_text("stick")
+        self.assertEqual(job.returncode, 124)
+        self.assertRegex(self.console, r"(?s)sshlaunch: [^\n]*rank 1 on .*stand_still")
+
+    def test_a_rank_that_exits(self):
+        with self.job() as job:
+            (self.folder / "fault").write_text("exit")
+        self.assertEqual(job.returncode, 3)
+
+    def test_a_rank_that_is_killed(self):
+        with self.job() as job:
+            os.kill(self.pids[0], signal.SIGKILL)
+        self.assertEqual(job.returncode, 137)
+
+    def test_signals_to_sshlaunch(self):
+        for number, status in [(signal.SIGINT, 130), (signal.SIGHUP, 129), (signal.SIGKILL, -9)]:
+            with self.subTest(number.name):
+                with self.job("--preload", "torch") as job:
+                    job.send_signal(number)
+                self.assertEqual(job.returncode, status)
+
+
+def main():
+    cure = "Name the Python in which you installed both: make test-gpu PYTHON=/path/to/python"
+    if not all(map(importlib.util.find_spec, ("torch", "sshlaunch"))):
+        sys.exit(f"Nothing was tested, as {sys.executable} lacks torch or sshlaunch. {cure}")
+    if not ON_GPUS:
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    import torch
+
+    if ON_GPUS and not torch.cuda.is_available():
+        sys.exit(f"Nothing was tested, as torch {torch.__version__} of {sys.executable} finds no GPU.")
+    print(
+        f"torch {torch.__version__} on {torch.cuda.get_device_name() if ON_GPUS else 'CPUs, as a rehearsal'}"
+    )
+    # Under nohup or `&` these start out ignored, which the jobs would inherit.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)
+    unittest.main(verbosity=2)
+
+
+if __name__ == "__main__":
+    main()
