@@ -65,8 +65,9 @@ def test_interfaces_that_lead_nowhere_are_not_used(network, nccl, decoys):
     network.add_host("zeta", decoys=decoys)
     network.add_host("alpha")
     assert nccl.launched() == ["eth0", "eth0"]
-    # Left alone, NCCL takes the decoy, though since 2.28.3 not libvirt's.
-    assert nccl.alone(network["zeta"]) in decoys or "virbr0" in decoys
+    # The data would otherwise travel over every interface, and not only over the one that the log names.
+    assert re.search(r"zeta:0.*NCCL_SOCKET_IFNAME set .*to eth0$", nccl.run.out, re.MULTILINE)
+    assert nccl.alone(network["zeta"]) == ("ib0" if "ib0" in decoys else "eth0")
 
 
 def test_each_host_has_its_own_name_for_the_network(network, nccl):

@@ -19,6 +19,8 @@ from pathlib import Path
 
 HERE = Path(__file__).absolute().parent
 TRAIN = HERE.parents[1] / "examples/train.py"
+# Some launchers add arguments, which the example does not take.
+EXAMPLE = f"import runpy, sys; sys.argv[1:] = ['--epochs', '3']; runpy.run_path({str(TRAIN)!r}, run_name='__main__')"
 ON_GPUS = os.environ.get("SSHLAUNCH_REHEARSE") != "1"
 # What each of rank.py's ranks holds, and what a desktop or the driver may take meanwhile.
 HELD, SLACK = 1 << 30, 256 << 20
@@ -89,22 +91,20 @@ class OnGpus(unittest.TestCase):
         self.until(lambda: free_memory() > before - SLACK, "the GPUs' memory to be free")
 
     def train(self, *options):
-        out = self.sshlaunch(*options, TRAIN, "--epochs", 3)
+        (self.folder / "example.py").write_text(EXAMPLE)
+        out = self.sshlaunch(*options, "example.py")
         losses = [float(loss) for loss in re.findall(r"loss ([\d.]+)", out)]
         self.assertRegex(
             out, r"rank 0 of \d+ on \S+ " + (r"\(cuda:0, nccl\)" if ON_GPUS else r"\(cpu, gloo\)")
         )
         self.assertLess(losses[2], losses[0] - 0.1)
 
-    def test_the_example_under_torchrun(self):
-        self.train("--launcher", "torchrun")
+    def test_the_example_under_every_launcher(self):
+        from sshlaunch.inputs.launchers import LAUNCHERS
 
-    def test_the_example_under_direct(self):
-        self.train("--launcher", "direct")
-
-    def test_the_example_under_deepspeed(self):
-        # The example takes no local rank argument.
-        self.train("--launcher", "deepspeed", "--local-rank-arg", "none")
+        for name in LAUNCHERS:
+            with self.subTest(name):
+                self.train("--launcher", name)
 
     def test_the_example_with_preload(self):
         self.train("--preload", "torch")

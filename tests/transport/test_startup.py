@@ -172,7 +172,11 @@ def test_variables_of_setup_that_the_wrapper_drops_are_warned_of(site):
     def warns(setup, wrap):
         return "do not reach the ranks" in site.succeeds("--setup", setup, "--wrap", wrap, *PYTHON).err
 
-    assert warns("export A=1", "env -i") and not warns("export A=1", "env") and not warns("cd .", "env -i")
+    assert (
+        warns("export A=1", "env -i HOME=$HOME")
+        and not warns("export A=1", "env")
+        and not warns("cd .", "env -i HOME=$HOME")
+    )
 
 
 def test_a_container_with_a_network_of_its_own_is_named_as_the_cause(network, launch, script):

@@ -8,7 +8,7 @@ from rich.cells import cell_len
 from support import fakes
 from support.scripts import DIRECT, ready
 
-from sshlaunch.agent import gpus
+from sshlaunch.agent import nvidia
 from sshlaunch.agent.usage import RankUsage
 from sshlaunch.cli.top import render
 
@@ -83,10 +83,10 @@ def test_1600_ranks_fit_a_small_terminal_with_the_odd_ones_first():
 
 def test_a_rank_has_the_gpu_that_it_uses_or_else_that_of_its_local_rank():
     found = [
-        gpus.Load(f"GPU-{name}", None, None, None, pids)
+        nvidia.Load(f"GPU-{name}", None, None, None, pids)
         for name, pids in (("aa", (7,)), ("bb", ()), ("cc", ()))
     ]
-    assert gpus.used_by(found, 7, 2, {}) is found[0]
-    assert gpus.used_by(found, 8, 1, {}) is found[1]
-    assert gpus.used_by(found, 8, 1, {"CUDA_VISIBLE_DEVICES": "1,GPU-cc"}) is found[2]
-    assert gpus.used_by(found, 8, 0, {"CUDA_VISIBLE_DEVICES": ""}) is None
+    assert nvidia.used_by(found, 7, 2, {}) is found[0]
+    assert nvidia.used_by(found, 8, 1, {}) is found[1]
+    assert nvidia.used_by(found, 8, 1, {"CUDA_VISIBLE_DEVICES": "1,GPU-cc"}) is found[2]
+    assert nvidia.used_by(found, 8, 0, {"CUDA_VISIBLE_DEVICES": ""}) is None
