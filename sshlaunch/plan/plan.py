@@ -87,7 +87,7 @@ def script_and_arguments(request: JobRequest, scratch: str) -> tuple[str, list[s
 
 def automatic_for_ranks(slots: int) -> dict[str, str]:
     """What torchrun sets by itself, and torch reads as it is imported."""
-    return {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "1", **({"OMP_NUM_THREADS": "1"} if slots > 1 else {})}
+    return {"OMP_NUM_THREADS": "1"} if slots > 1 else {}
 
 
 def _in_scratch(scratch: str, name: str) -> str:
@@ -160,8 +160,9 @@ class _Planner:
         launcher = launcher_of(spec)
         return {
             **automatic_for_ranks(slots),
-            # The name that torch read before 2.2. Later ones warn of it.
-            **({"NCCL_ASYNC_ERROR_HANDLING": "1"} if str(torch).startswith(("1.", "2.0.", "2.1.")) else {}),
+            # torchrun sets it too. It got its prefix in torch 2.2, which warns of the old name.
+            ("" if str(torch).startswith(("1.", "2.0.", "2.1.")) else "TORCH_")
+            + "NCCL_ASYNC_ERROR_HANDLING": "1",
             **(
                 {}
                 if launcher.uses_torchrun

@@ -1,6 +1,7 @@
 """--preload: a forked rank must match a fresh one."""
 
 import gzip
+import importlib.metadata
 import json
 import os
 import py_compile
@@ -151,8 +152,8 @@ def test_torch_ranks_have_their_own_seeds_and_threads_and_can_train(cluster, lau
     run = launch.run("--preload", "torch,numpy.random", "-w", "zeta:2", path, on=cluster)
     first, second = (json.loads(lines_of(run, rank)[0]) for rank in range(2))
     assert run.returncode == 0 and "warning" not in run.err and "Traceback" not in run.err
-    # As in a fresh rank, the group outlives DDP, which could deadlock in freeing it.
-    assert lines_of(run, 0)[1] == "True"
+    # As in a fresh rank, the group outlives DDP, which could deadlock in freeing it. In torch 2.0 it does not.
+    assert lines_of(run, 0)[1] == str(not importlib.metadata.version("torch").startswith("2.0."))
     assert first[:3] == [True, 1, 600**3] and first[:4] == second[:4]
     assert all(one != other for one, other in zip(first[4], second[4], strict=True))
 
