@@ -14,9 +14,11 @@ GLOO = """
     import os, sys, time, torch, torch.distributed as dist
     dist.init_process_group("gloo")
     culprit, style = int(sys.argv[1]), sys.argv[2]
+    # Kept, as torch 2.0 can deadlock if gloo's thread frees a tensor while the group is destroyed.
+    values = torch.zeros(1000)
     try:
         for step in range(10_000):
-            dist.all_reduce(torch.ones(1000))
+            dist.all_reduce(values)
             if step == 20 and dist.get_rank() == culprit:
                 if style == "quits":
                     break
