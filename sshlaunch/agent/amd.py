@@ -20,7 +20,10 @@ def census(environ: dict[str, str], patience: float) -> Census:
         if tools.find(tool, environ):
             said = tools.run(tool, [*arguments, "--json"], environ, patience)
             if number := len(_entries(said.out)):
-                return Census(number, "amd")
+                error = re.search(
+                    r"^(?!WARNING).*(error|fail|unable).*", said.err, re.IGNORECASE | re.MULTILINE
+                )
+                return Census(number, "amd", f"{tool} says: {error[0].strip()[:300]}" if error else None)
             found = Census(0, "amd", f"{tool} says: {said.complaint}")
     return found
 

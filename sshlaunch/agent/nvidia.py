@@ -117,7 +117,8 @@ def used_by(found: list[Load], pid: int, local_rank: int, environ: dict[str, str
     if len(own) == 1:
         return own[0]
     devices = environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(len(found))))).split(",")
-    name = devices[local_rank].strip() if local_rank < len(devices) else ""
+    index = local_rank if devices[1:] else 0
+    name = devices[index].strip() if index < len(devices) else ""
     return next(
         (load for n, load in enumerate(found) if name and (name == str(n) or load.uuid.startswith(name))),
         None,

@@ -107,7 +107,11 @@ def _count_gpus(built_for: str | None, environ: dict[str, str], patience: float)
     """Those that this torch can use: a host with NVIDIA's cards may also have AMD's graphics in its processor."""
     try:
         found = Census() if built_for == "hip" else nvidia.census(environ, patience)
-        return found if found.vendor or built_for == "cuda" else amd.census(environ, patience)
+        if found.vendor or built_for == "cuda":
+            return found
+        found = amd.census(environ, patience)
+        # Distributions install AMD's tools where there is no such GPU.
+        return found if found.number or built_for == "hip" else Census()
     except TimeoutError as error:
         return Census(fault=str(error))
 

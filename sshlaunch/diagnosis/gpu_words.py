@@ -31,8 +31,12 @@ OUT_OF_MEMORY = _any(
     r"(CUDA|HIP)( driver)? error: out of memory|CUBLAS_STATUS_ALLOC_FAILED",  # torch 2.0 to 2.16
     r"Cuda failure (\d+ )?'out of memory'|Failed to CUDA [cm]alloc",  # NCCL 2.16 to 2.32
 )
+ILLEGAL_ACCESS = _any(
+    r"an illegal memory access was encountered|misaligned address",  # CUDA 13.0
+    r"Memory access fault by GPU",  # As AMD's documentation quotes ROCm's runtime
+)
 # CUDA 13.0, as are the next two.
-ILLEGAL_ACCESS = r"an illegal (memory access|instruction) was encountered|misaligned address"
+KERNEL_FAILED = r"an illegal instruction was encountered|unspecified launch failure"
 DEVICE_ASSERT = r"device-side assert triggered"
 HARDWARE = r"uncorrectable ECC error encountered|uncorrectable NVLink error detected"
 # What a kernel's failed assertion prints, once for each of its threads, in torch 2.0 to 2.16.

@@ -75,6 +75,10 @@ FAILURES = (
     ),
     Hint(gpu_words.ILLEGAL_ACCESS, f"a kernel used memory that is not its own. {_TRUE_LINE}"),
     Hint(
+        gpu_words.KERNEL_FAILED,
+        f"a kernel has crashed, by a bug or on a failing GPU, which `sshlaunch check` may show. {_TRUE_LINE}",
+    ),
+    Hint(
         r"(ModuleNotFoundError|python[\d.]*): No module named '?(?P<module>[\w.]+).*\s*\Z",
         "{python} has no module {module}. Install it there, or choose another interpreter with --python or --setup",
     ),

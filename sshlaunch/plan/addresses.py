@@ -9,21 +9,9 @@ from ..hosts import Host
 from .environment import nccl_interface
 from .facts import Facts
 
-# Bridges, tunnels and overlays. They are tried last.
-_VIRTUAL = (
-    "docker",
-    "br-",
-    "virbr",
-    "veth",
-    "cni",
-    "flannel",
-    "cali",
-    "tun",
-    "tailscale",
-    "wg",
-    "lxc",
-    "lxd",
-)
+_TUNNELS = ("tun", "tailscale", "wg")
+# With bridges and overlays. They are tried last.
+_VIRTUAL = (*_TUNNELS, "docker", "br-", "virbr", "veth", "cni", "flannel", "cali", "lxc", "lxd")
 # From 2.28.3 it also ignores virbr, but the host's version is not known.
 _IGNORED_BY_NCCL = ("docker", "lo")
 # In Mb/s. The card of a virtual machine that tells no speed is seldom slower, and nor is InfiniBand.
@@ -70,7 +58,9 @@ def speed_of(facts: Mapping[Host, Facts], sources: Mapping[Host, str], unknown: 
 
 
 def speed_to_beat(facts: Mapping[Host, Facts], sources: Mapping[Host, str]) -> int:
-    return speed_of(facts, sources, unknown=_ASSUMED_SPEED)
+    names = [facts[host].info.interface_of(source) or "" for host, source in sources.items()]
+    is_tunnelled = any(name.startswith(_TUNNELS) for name in names)
+    return 0 if is_tunnelled else speed_of(facts, sources, unknown=_ASSUMED_SPEED)
 
 
 def faster_candidates(facts: Mapping[Host, Facts], sources: Mapping[Host, str]) -> list[str]:

@@ -71,6 +71,9 @@ def _device_problems(host: Host, facts: Facts, strict: bool) -> Iterator[str]:
             )
     elif gpus and any(device.isdecimal() and int(device) >= gpus for device in visible or ()):
         yield f"devices {','.join(visible or ())} are asked for, but its GPUs are 0 to {gpus - 1}"
+    elif vendor == "amd" and str(facts.inspection.torch).endswith("+cpu"):
+        # Many processors have a GPU of AMD's inside, which must not limit a job on CPUs.
+        return
     elif host.devices or facts.env.keys().isdisjoint(devices.variables(vendor)):
         # Whoever sets the variable by hand decides how the ranks share the GPUs.
         usable, slots = gpus if visible is None else len(visible), slots_of(host, facts)

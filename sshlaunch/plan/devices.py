@@ -18,7 +18,7 @@ def variables(vendor: str | None) -> tuple[str, ...]:
 
 def visible(environ: Mapping[str, str], vendor: str | None) -> list[str] | None:
     """The GPUs that the variables leave, by the host's own numbers or by UUID. None if nothing limits them."""
-    if vendor != "amd":
+    if not _is_amd(environ, vendor):
         return _listed(environ, CUDA)
     outer, inner = _listed(environ, ROCR), _listed(environ, HIP if HIP in environ else CUDA)
     if outer is None or inner is None:
@@ -29,11 +29,16 @@ def visible(environ: Mapping[str, str], vendor: str | None) -> list[str] | None:
 
 def assignment(devices: Sequence[str], environ: Mapping[str, str], vendor: str | None) -> dict[str, str]:
     """The variables that leave just these devices, in a process that would otherwise have `environ`."""
-    if vendor != "amd":
+    if not _is_amd(environ, vendor):
         return {CUDA: ",".join(devices)}
     outer = _listed(environ, ROCR) or []
     positions = [str(outer.index(device)) if device in outer else device for device in devices]
     return dict.fromkeys((HIP, CUDA), ",".join(positions))
+
+
+def _is_amd(environ: Mapping[str, str], vendor: str | None) -> bool:
+    """Where no tool has told, the variables do. Slurm sets ROCR's beside CUDA's on any GPU."""
+    return vendor == "amd" if vendor else HIP in environ or (ROCR in environ and CUDA not in environ)
 
 
 def _listed(environ: Mapping[str, str], name: str) -> list[str] | None:

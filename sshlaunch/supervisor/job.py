@@ -61,7 +61,8 @@ async def run_job(request: JobRequest, hooks: JobHooks, supervisor: Supervisor) 
 
         quick_failures = quick_failures + 1 if time.monotonic() - began < restarts.QUICK else 1
         # A spare will not fail as broken hardware did, so waiting would be of no use.
-        can_move = hardware.faulty_hosts(outcome) and len(demoted) < len(request.selection.spares)
+        idle = [one for one in agents.alive if one.label not in plan.ranks_on and one.host not in demoted]
+        can_move = hardware.faulty_hosts(outcome) and idle
         pause = 0 if can_move else restarts.pause_after(quick_failures)
         agents.emit(Restarting(outcome))
         agents.emit(StateChanged("restart"))

@@ -46,7 +46,7 @@ async def arrange_rendezvous(
         )
         address, routes = await probe.reach_master(clients, rounds)
         sources = _sources(routes)
-        faster = await probe.find_faster_network(clients, facts, sources)
+        faster = None if named else await probe.find_faster_network(clients, facts, sources)
         if faster is None:
             await probe.reach_neighbours(clients, facts, sources)
         sources = faster or sources

@@ -98,8 +98,16 @@ def test_the_fastest_network_on_which_all_reach_each_other_is_used_and_named(net
     assert nccl.run.err.count("using eth2, ens9 (100 Gb/s), the fastest shared network") == 1
     assert nccl.alone(hosts[0]) == "eth0"
     assert nccl.launched("--interface", "eth0") == ["eth0"] * 3
+    assert nccl.launched("--master-addr", hosts[0].address) == ["eth0"] * 3
     hosts[2].firewall("iifname ens9")
     assert nccl.launched() == ["eth0"] * 3 and "fastest" not in nccl.run.err
+
+
+def test_any_real_card_beats_the_tunnel_that_ssh_came_through(network, nccl):
+    for name in ("a", "b"):
+        network.add_host(name, interface="tailscale0")
+    network.add_second_network({"a": "eth2", "b": "eth2"})
+    assert nccl.launched() == ["eth2"] * 2
 
 
 def test_the_users_own_choice_stands(network, nccl):

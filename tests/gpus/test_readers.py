@@ -146,6 +146,18 @@ def test_rocm_smi_stands_in_for_an_amd_smi_that_fails(tmp_path):
     assert [tuple(gpu.values())[:3] for gpu in amd.describe(environ)] == [("MI250X", 10, 65520)] * 2
 
 
+def test_an_error_beside_amds_list_is_a_fault(tmp_path):
+    environ = fakes.program(tmp_path, "amd-smi", """echo '[{"gpu": 0}]'; echo 'Error reading GPU 1' >&2""")
+    assert amd.census(environ, 10) == Census(1, "amd", "amd-smi says: Error reading GPU 1")
+
+
+def test_ranks_that_share_the_only_visible_gpu_all_have_its_load():
+    loads = [nvidia.Load(f"GPU-{name}", None, None, None, ()) for name in "ab"]
+    assert [nvidia.used_by(loads, 7, rank, {"CUDA_VISIBLE_DEVICES": "1"}) for rank in (0, 1)] == [
+        loads[1]
+    ] * 2
+
+
 def test_only_recent_lines_of_gpu_drivers_are_taken_and_the_journal_stands_in_for_dmesg(tmp_path):
     now, xid = time.monotonic(), "NVRM: Xid (PCI:0000:3b:00): 79, pid=1, GPU has fallen off the bus."
     lines = [

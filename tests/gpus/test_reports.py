@@ -57,6 +57,8 @@ def report(*exits):
          "  what():  [PG 0 Rank 1] Process group watchdog thread terminated with exception: "
          "CUDA error: uncorrectable ECC error encountered\n" + ADVICE + FRAMES,
          "uncorrectable ECC", "hardware fault"),
+        (raised("RuntimeError: CUDA error: unspecified launch failure") + ADVICE, "launch failure", "failing GPU"),
+        ("Memory access fault by GPU node-2 (Agent handle: 0x5)\n", "access fault", "not its own"),
         (raised("ncclInvalidUsage\nLast error:\nMultiple Ranks are using the same GPU/Partition."),
          "Multiple Ranks", "set_device"),
     ],

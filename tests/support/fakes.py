@@ -50,12 +50,14 @@ def nvidia_smi(folder, count, name="NVIDIA H100 80GB HBM3", user_pid=None, first
     return program(folder, "nvidia-smi", text)
 
 
-def environment(folder, torch=None):
+def environment(folder, torch=None, built_for="cuda"):
     """Returns the interpreter of a new venv, whose torch, if any, has a version and cannot be imported."""
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", folder], check=True)
     if torch:
         package = next(folder.glob("lib/python*/site-packages")) / "torch"
         package.mkdir()
         (package / "__init__.py").write_text("raise SystemExit('torch was imported')")
-        (package / "version.py").write_text(f"__version__ = '{torch}'\ncuda: Optional[str] = '12.1'\n")
+        (package / "version.py").write_text(
+            f"__version__ = '{torch}'\n{built_for or 'other'}: Optional[str] = '12.1'\n"
+        )
     return folder / "bin/python"

@@ -21,8 +21,8 @@ from .step import begin, step
 from .watcher import Watcher
 
 Message = protocol.AttemptNews | protocol.Terminated | protocol.Output | protocol.Samples | protocol.Prompt
-# A GPU may have failed just before the attempt, and the clock of the kernel's log drifts.
-_RECENT = 600.0
+# The clock of the kernel's log drifts. Lines from longer before the attempt are another job's.
+_RECENT = 30.0
 
 
 class Driver:
