@@ -8,7 +8,7 @@ import os
 import signal
 import warnings
 from collections.abc import Callable
-from typing import Any, ParamSpec, TypeVar, cast
+from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar, cast
 
 from . import hosts, launch
 from .errors import InputError, SshlaunchError
@@ -20,6 +20,9 @@ from .inputs.spec import CommandSpec, File, FunctionSpec, JobSpec
 from .launch.run import Run
 from .runs.results import JobFailed, RunResult
 
+if TYPE_CHECKING:
+    from .launch.handed import HandedRun
+
 _P = ParamSpec("_P")
 _S = TypeVar("_S")
 _R = TypeVar("_R")
@@ -28,7 +31,7 @@ _R = TypeVar("_R")
 class Job:
     """A run that `start` has begun. As a context manager, it stops the run if the block ends first."""
 
-    def __init__(self, run: Run, check: bool) -> None:
+    def __init__(self, run: Run | HandedRun, check: bool) -> None:
         self._run = run
         self._check = check
 
@@ -128,7 +131,8 @@ def launch_fn(spec: FunctionSpec) -> list[Any]:
 
 def _start(spec: JobSpec) -> Job:
     _refuse_nesting(spec.allow_nested)
-    return Job(launch.start_job(read_job(spec)), spec.check)
+    request = read_job(spec)
+    return Job(launch.hand_over(request) if spec.supervisor else launch.start_job(request), spec.check)
 
 
 def _refuse_nesting(allowed: bool) -> None:

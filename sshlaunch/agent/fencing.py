@@ -44,6 +44,9 @@ def identity() -> Identity:
 def end_predecessor(old: Identity, scratch: str, grace: float) -> Answer:
     """End what the old agent ran."""
     now = identity()
+    if now == old:
+        # It is calling again, which it does only once it is clean.
+        return "gone"
     if not now["boot"] or now["hostname"] != old["hostname"]:
         return "unseen"
     if now["boot"] != old["boot"]:

@@ -11,7 +11,7 @@ import time
 import warnings
 from typing import NoReturn
 
-from . import processes, protocol, serve
+from . import processes, protocol, relay, serve
 from .scratch import Scratch
 
 
@@ -21,21 +21,26 @@ def main(settings: protocol.Settings, sources: dict[str, str]) -> NoReturn:
     gc.enable()
     # PYTHONWARNINGS is meant for the ranks. With "error", Python 3.15 would raise at each of our forks.
     warnings.simplefilter("ignore")
-    processes.adopt_orphans()
+    if not settings["is_visitor"]:
+        processes.adopt_orphans()
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     setup = os.environ.pop("SSHLAUNCH_SETUP", None)
-    scratch = Scratch(sources)
+    scratch = None if settings["relay"] else Scratch(sources)
     # Held until each process has its handlers, and then delivered rather than lost.
     signal.pthread_sigmask(signal.SIG_SETMASK, serve.END_SIGNALS)
     agent = os.fork()
     try:
-        if agent == 0:
+        if agent:
+            _outlive(agent)
+        elif scratch is None:
+            signal.pthread_sigmask(signal.SIG_SETMASK, ())
+            relay.run(protocol.Stay(*settings["relay"] or ()))
+        else:
             # Its own session, so that one signal to a process group cannot take both processes.
             os.setsid()
-            processes.adopt_orphans()
+            if not settings["is_visitor"]:
+                processes.adopt_orphans()
             serve.Agent(settings, scratch, _wrapper(setup)).run()
-        else:
-            _outlive(agent)
     except BaseException:
         # The loader has made this hook say that the fault is ours.
         sys.excepthook(*sys.exc_info())
@@ -44,7 +49,8 @@ def main(settings: protocol.Settings, sources: dict[str, str]) -> NoReturn:
         if setup and agent:
             for pid in set(processes.with_variable(f"SSHLAUNCH_SETUP={setup}")) - _ancestors():
                 processes.send(pid, signal.SIGKILL)
-        scratch.remove()
+        if scratch is not None:
+            scratch.remove()
         os._exit(0)
 
 

@@ -50,7 +50,7 @@ def listen(port: int | None, token: str) -> int:
     """Greet callers with `token`. With None, the port is one fit for a master; with 0, any."""
     global _listener
     stop_listening()
-    _listener = _bind_free_port() if port is None else _bind(port)
+    _listener = _bind_free_port() if port is None else bind(port)
     _listener.listen(socket.SOMAXCONN)
     start_thread(_greet, _listener, token)
     bound: int = _listener.getsockname()[1]
@@ -100,7 +100,7 @@ def _each(function: Callable[[str], _T], items: Sequence[str], timeout: float) -
     return dict(results)
 
 
-def _bind(port: int) -> socket.socket:
+def bind(port: int) -> socket.socket:
     """Bind as torch's store will: on every address of both families."""
     listener = _of_both_families() or socket.socket(socket.AF_INET)
     try:
@@ -131,7 +131,7 @@ def _bind_free_port() -> socket.socket:
         claim = socket.socket(socket.AF_INET, socket.SOCK_DGRAM)
         try:
             claim.bind(("", port))
-            listener = _bind(port)
+            listener = bind(port)
         except OSError as error:
             claim.close()
             if error.errno != errno.EADDRINUSE:

@@ -27,11 +27,17 @@ CRASHED = "<sshlaunch-agent-crashed>"
 
 
 class Settings(TypedDict):
-    """What an agent is started with. `window` is how many bytes of output it may send ahead of `Ack`."""
+    """What an agent is started with. `window` is how many bytes of output it may send ahead of `Ack`.
+
+    A visitor runs no ranks, and lets what it starts live on. With `relay`, the fields of a `Stay`, there is no
+    new agent, but only a way to that one.
+    """
 
     lost_timeout: float
     window: int
     sampling: bool
+    is_visitor: bool
+    relay: Optional[Tuple[str, ...]]
 
 
 def beat_interval(lost_timeout: float) -> float:
@@ -49,6 +55,15 @@ def warning_time(lost_timeout: float) -> float:
     return min(9.0, lost_timeout / 2)
 
 
+def time_to_return(lost_timeout: float, unheard_for: float) -> Optional[float]:
+    """How long each side waits for the other, once a connection has ended that was `unheard_for` so long.
+
+    If beats were still coming, the network works, and a living supervisor is soon back. Otherwise the end is part
+    of an outage, which is for `lost_timeout` to judge.
+    """
+    return min(12.0, lost_timeout) if unheard_for < 1.8 * beat_interval(lost_timeout) else None
+
+
 def name_of(function: Callable[..., object]) -> str:
     """The name by which a `Call` asks for one of the agent's functions."""
     return f"{function.__module__.rpartition('.')[2]}.{function.__name__}"
@@ -57,11 +72,14 @@ def name_of(function: Callable[..., object]) -> str:
 class Beat(NamedTuple):
     """Both sides send it. The agent's names what the host has been waiting for too long, such as a folder.
 
-    The supervisor's begins a round of `Samples`, unless its number is None.
+    The supervisor's begins a round of `Samples`, unless its number is None. `stamp` is the agent's clock, and the
+    supervisor sends the latest one back. `leased` is the attempt that the agent will stop if its lease ends.
     """
 
     stuck: Tuple[str, ...] = ()
     round: Optional[int] = None
+    stamp: float = 0.0
+    leased: Optional[int] = None
 
 
 # From the supervisor.
@@ -80,6 +98,20 @@ class Ack(NamedTuple):
     """The log and the console have taken this many bytes of output."""
 
     size: int
+
+
+class Stay(NamedTuple):
+    """From now on, outlive the connection. A new login finds the agent by `name`, and each proves itself by a word."""
+
+    name: str
+    question: str
+    answer: str
+
+
+class Bye(NamedTuple):
+    """Stop whatever still runs, and end. One that calls its supervisor may be asked to call again, as a new one."""
+
+    call_again: bool = False
 
 
 class Rank(NamedTuple):
@@ -204,6 +236,12 @@ class CannotStart(NamedTuple):
     text: str
 
 
+class CutOff(NamedTuple):
+    """The agent's lease has ended, and it is stopping its ranks."""
+
+    attempt: int
+
+
 class Started(NamedTuple):
     attempt: int
     rank: int
@@ -288,6 +326,7 @@ class Done(NamedTuple):
 
 
 AttemptOrder = Union[Start, Relay, Stop, FinishLauncher, CleanUp, Kill, DebugCommand]
-AttemptNews = Union[Started, Exited, Raised, LauncherExited, CannotStart, Done]
-ToAgent = Union[Beat, Ack, Call, AttemptOrder]
+AttemptNews = Union[Started, Exited, Raised, LauncherExited, CannotStart, CutOff, Done]
+Order = Union[Beat, Stay, Bye, Call, AttemptOrder]
+ToAgent = Union[Ack, Order]
 FromAgent = Union[Output, Beat, Samples, Prompt, Reply, Refusal, AttemptNews, AgentInfo, Terminated, Bug]

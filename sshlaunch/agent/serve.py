@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import signal
+import socket
 import sys
 import threading
+import time
 from typing import Any, Callable, Mapping, Sequence
 
 from . import (
     blobs,
     fencing,
     health,
+    hosting,
     interfaces,
     kernel_log,
     machine,
@@ -20,11 +24,14 @@ from . import (
     processes,
     protocol,
     pull,
+    relay,
     stuck,
     sync,
 )
 from .attempt import Attempt
 from .evidence import Evidence
+from .home import Home
+from .lease import Lease, Witness
 from .loop import Loop, start_thread
 from .pipes import OutputPipe
 from .preload import Zygote
@@ -42,6 +49,8 @@ FUNCTIONS: tuple[Callable[..., Any], ...] = (
     *(probe.inspect, health.examine, health.clock, kernel_log.gpu_errors, fencing.end_predecessor),
     *(machine.first_folder, machine.leave_mark, machine.has_mark, machine.remove_mark),
     *(network.own_address, network.route_to, network.listen, network.stop_listening, network.reach),
+    *(hosting.start_supervisor, hosting.list_runs, hosting.look, hosting.read_logs),
+    *(hosting.open_line, hosting.send_on_line, hosting.receive_on_line),
     *(pull.find, pull.page, pull.read, pull.changed),
     *(sync.visit, sync.follow, sync.listing, sync.begin, sync.put, sync.commit, sync.unlock, sync.leave),
 )
@@ -51,21 +60,22 @@ class Agent:
     def __init__(self, settings: protocol.Settings, scratch: Scratch, wrapper: protocol.Wrapper) -> None:
         self._scratch = scratch
         self._wrapper = wrapper
-        self._is_sampling = settings["sampling"]
+        self._settings = settings
+        self._keeper = os.getppid()
         self._loop = Loop()
-        self._uplink = Uplink(self._loop, settings, self._on_message, self._on_lost)
+        self._uplink = self._new_uplink()
         self._attempt: Attempt | None = None
+        self._lease: Lease | None = None
+        self._witness: Witness | None = None
+        self._home: Home | None = None
+        # Whether to call home as a new agent, once this uplink is lost and the host is clean.
+        self._calls_again = False
         self._zygote: Zygote | None = None
         self._zygote_made_for: object = None
-        methods: tuple[Callable[..., Any], ...] = (
-            self.examine,
-            self.count_collectives,
-            self.measure,
-            self.step_length,
-            self.preload,
-            self.await_preload,
-        )
-        self._functions = {protocol.name_of(function): function for function in (*FUNCTIONS, *methods)}
+        self._functions = {
+            **{protocol.name_of(function): function for function in FUNCTIONS},
+            **{protocol.name_of(method): getattr(self, method.__name__) for method in METHODS},
+        }
 
     def run(self) -> None:
         threading.excepthook = self._on_bug
@@ -73,22 +83,41 @@ class Agent:
         self._loop.on_signals(END_SIGNALS, self._on_end_signal)
         # A handler rather than SIG_IGN, which the ranks would inherit.
         self._loop.on_signals(IGNORED_SIGNALS, lambda: None)
-        self._loop.on_signals([fencing.RETIRE], self._uplink.lose)
+        self._loop.on_signals([fencing.RETIRE], lambda: self._uplink.lose())
         signal.pthread_sigmask(signal.SIG_SETMASK, ())
-        info = protocol.AgentInfo(
-            hostname=os.uname().nodename,
-            python=sys.executable,
-            python_version=tuple(sys.version_info[:3]),
-            environ=dict(os.environ),
-            nccl_conf=frozenset(machine.nccl_conf_names()),
-            interfaces=tuple(interfaces.addresses()),
-            scratch=self._scratch.path,
-            identity=fencing.identity(),
-            speeds=interfaces.speeds(),
-            wrapper=self._wrapper,
-        )
-        self._uplink.send(info)
+        # Private copies, so that nothing a library prints or a child reads can touch the frames.
+        streams = os.dup(0), os.dup(1)
+        with open(os.devnull, "r+b") as null:
+            os.dup2(null.fileno(), 0)
+            os.dup2(null.fileno(), 1)
+        self._introduce()
+        self._uplink.attach(*streams, protocol.READY)
         self._loop.run()
+
+    def go_home(
+        self, label: str, addresses: Sequence[str], port: int, pem: str, settings: protocol.Settings
+    ) -> None:
+        """Once this connection has ended, serve the supervisor at one of those addresses."""
+        self._home, self._calls_again = Home(label, addresses, port, pem, settings), True
+
+    def become_witness(self, label: str, pem: str) -> int:
+        self._witness = self._witness or Witness(label, pem)
+        return self._witness.port
+
+    def testify(self, attempt: int, label: str, refuse: bool) -> float | None:
+        assert self._witness is not None
+        return self._witness.testify(attempt, label, refuse)
+
+    def take_lease(self, attempt: int, label: str, pem: str, witnesses: Mapping[str, Sequence[str]]) -> None:
+        lease = Lease(self._loop, attempt, label, pem, witnesses, self._on_lease_end)
+
+        def keep() -> None:
+            if self._attempt is not None and self._attempt.number == attempt:
+                self._lease = lease
+            else:
+                lease.close()
+
+        self._loop.soon(keep)
 
     def examine(self, history: bool, force: bool) -> list[Evidence]:
         attempt = self._attempt
@@ -126,15 +155,50 @@ class Agent:
         assert self._zygote is not None
         return self._zygote.ready()
 
-    def _on_message(self, message: protocol.Beat | protocol.Call | protocol.AttemptOrder) -> None:
+    def _new_uplink(self) -> Uplink:
+        return Uplink(self._loop, self._settings, self._make_beat, self._on_message, self._on_lost)
+
+    def _introduce(self) -> None:
+        info = protocol.AgentInfo(
+            hostname=os.uname().nodename,
+            python=sys.executable,
+            python_version=tuple(sys.version_info[:3]),
+            environ=dict(os.environ),
+            nccl_conf=frozenset(machine.nccl_conf_names()),
+            interfaces=tuple(interfaces.addresses()),
+            scratch=self._scratch.path,
+            identity=fencing.identity(),
+            speeds=interfaces.speeds(),
+            wrapper=self._wrapper,
+        )
+        self._uplink.send(info)
+
+    def _make_beat(self) -> protocol.Beat:
+        if os.getppid() != self._keeper:
+            # Nobody would clean up after us.
+            self._loop.soon(self._uplink.lose)
+        now, lease = time.monotonic(), self._lease
+        waits = stuck.longer_than(protocol.warning_time(self._uplink.lost_timeout))
+        return protocol.Beat(waits, stamp=now, leased=lease.attempt if lease and lease.promise(now) else None)
+
+    def _on_message(self, message: protocol.Order) -> None:
         attempt = self._attempt
-        if isinstance(message, protocol.Beat):
+        if isinstance(message, protocol.Stay):
+            with contextlib.suppress(OSError):
+                relay.listen(message, self._on_relay)
+                self._uplink.can_resume = True
+        elif isinstance(message, protocol.Bye):
+            self._calls_again |= message.call_again
+            self._uplink.lose()
+        elif isinstance(message, protocol.Beat):
+            if self._lease is not None:
+                self._lease.on_echo(message.stamp)
             if attempt is not None and message.round is not None:
                 attempt.sampler.begin_round(message.round)
         elif isinstance(message, protocol.Call):
             # On a thread: a dead file server or GPU driver must not hold up heartbeats and stop orders.
             try:
-                start_thread(self._answer, message)
+                start_thread(self._answer, message, self._uplink)
             except OSError as error:
                 self._uplink.send(protocol.Refusal(message.id, str(error)))
         elif isinstance(message, protocol.Start):
@@ -143,7 +207,7 @@ class Agent:
                 self._loop, self._uplink, message, self._scratch, self._zygote, self._done
             )
             self._attempt.start()
-            if self._is_sampling:
+            if self._settings["sampling"]:
                 self._attempt.sampler.cover_start()
         elif attempt is None or attempt.number != message.attempt:
             pass
@@ -161,7 +225,7 @@ class Agent:
             _: protocol.Kill = message
             attempt.kill()
 
-    def _answer(self, call: protocol.Call) -> None:
+    def _answer(self, call: protocol.Call, uplink: Uplink) -> None:
         answer: protocol.FromAgent
         try:
             data = {} if call.data is None else {"data": call.data}
@@ -173,7 +237,7 @@ class Agent:
             )
         except (OSError, MemoryError) as error:
             answer = protocol.Refusal(call.id, str(error) or "it is out of memory")
-        self._loop.soon(lambda: self._uplink.send(answer))
+        self._loop.soon(lambda: uplink.send(answer))
 
     def _on_bug(self, error: threading.ExceptHookArgs) -> None:
         import traceback
@@ -188,18 +252,60 @@ class Agent:
             if self._attempt is not None:
                 self._attempt.starter.reaped(pid, returncode)
 
+    def _on_relay(self, line: socket.socket) -> None:
+        fd = line.detach()
+        self._loop.soon(lambda: self._uplink.attach(fd, os.dup(fd)))
+
     def _on_end_signal(self) -> None:
+        self._home = None
         self._uplink.send(protocol.Terminated())
+        self._uplink.end_with_connection()
         if self._attempt is not None:
             self._attempt.stop(signal.SIGTERM)
 
-    def _on_lost(self) -> None:
-        if self._attempt is None:
-            self._loop.running = False
-        else:
+    def _on_lease_end(self) -> None:
+        if self._attempt is not None:
+            self._uplink.send(protocol.CutOff(self._attempt.number))
             self._attempt.stop(signal.SIGTERM)
             self._attempt.clean_up()
 
+    def _on_given_up(self) -> None:
+        self._calls_again = True
+        self._uplink.lose()
+
+    def _on_lost(self) -> None:
+        if not self._uplink.lost:
+            return
+        if self._attempt is not None:
+            self._attempt.stop(signal.SIGTERM)
+            self._attempt.clean_up()
+        elif self._home is not None and self._calls_again and os.getppid() == self._keeper:
+            self._uplink.detach()
+            self._settings, self._calls_again = self._home.settings, False
+            self._uplink = self._new_uplink()
+            self._uplink.can_resume = True
+            self._introduce()
+            self._home.keep_calling(self._loop, self._uplink, self._on_given_up)
+        else:
+            self._loop.running = False
+
     def _done(self) -> None:
-        self._attempt = None
-        self._loop.running = not self._uplink.lost
+        if self._lease is not None:
+            self._lease.close()
+        self._attempt = self._lease = None
+        if self._uplink.lost:
+            self._on_lost()
+
+
+# What a `Call` may ask of the agent itself.
+METHODS: tuple[Callable[..., Any], ...] = (
+    *(
+        Agent.examine,
+        Agent.count_collectives,
+        Agent.measure,
+        Agent.step_length,
+        Agent.preload,
+        Agent.await_preload,
+    ),
+    *(Agent.go_home, Agent.become_witness, Agent.testify, Agent.take_lease),
+)

@@ -7,7 +7,7 @@ import dataclasses
 import json
 import shlex
 import sys
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from .. import launch
 from ..errors import InputError
@@ -20,6 +20,9 @@ from ..plan.preview import preview
 from ..runs.results import RunResult
 from ..textfile import printable
 from .detach import detach
+
+if TYPE_CHECKING:
+    from ..launch.handed import HandedRun
 
 
 def run_command(values: dict[str, Any], words: list[str]) -> int:
@@ -41,6 +44,11 @@ def run_command(values: dict[str, Any], words: list[str]) -> int:
         return 0
     if detached and as_json:
         raise InputError("--detach prints only the run's id. For JSON, ask `sshlaunch ps --json` afterwards")
+    if request.spec.supervisor:
+        result = _finish(launch.hand_over(request, until_up=detached), as_json)
+        if detached and result.attempts and not result.returncode:
+            print(result.run_id)
+        return result.returncode
     if detached:
         return detach(lambda on_up: _finish(launch.start_job(request, on_up=on_up)).returncode)
     return _finish(launch.start_job(request), as_json).returncode
@@ -58,7 +66,7 @@ def pull_command(values: dict[str, Any], words: list[str]) -> int:
     return _finish(launch.start_pull(ClusterSpec(**values), words[0], [*words, "."][1])).returncode
 
 
-def _finish(run: Run, as_json: bool = False) -> RunResult:
+def _finish(run: Run | HandedRun, as_json: bool = False) -> RunResult:
     run.wait()
     result = run.result()
     if as_json:

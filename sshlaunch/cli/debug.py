@@ -10,19 +10,25 @@ from typing import Any
 from ..errors import InputError
 from ..inputs.options import checked, integer
 from ..runs import control
+from ..runs.stored import StoredRun
 from ..textfile import printable_lines
 from .orders import live_run, unanswered
 
 
 def debug_command(values: dict[str, Any], words: list[str]) -> int:
     rank = checked("--rank", integer(0, 10**7), values["rank"]) if "rank" in values else ""
-    run, heard = live_run(words), False
+    with live_run(values, words) as run:
+        return _attach(run, rank)
+
+
+def _attach(run: StoredRun, rank: int | str) -> int:
+    heard = False
     if sys.stdin.isatty():
         with contextlib.suppress(ImportError):
             import readline  # noqa: F401  Its import gives input() editing and a history.
     with (
         contextlib.suppress(ConnectionError, FileNotFoundError),
-        control.connected(run.folder.control) as line,
+        control.connected(run.folder.forward or run.folder.control) as line,
     ):
         line.sendall(f"debug {rank}\n".encode())
         for message in map(json.loads, line.makefile("rb")):

@@ -37,7 +37,7 @@ def detach(supervise: Supervise) -> int:
     print(
         f"sshlaunch: detached. `sshlaunch logs -f` follows the run, and `sshlaunch stop` ends it.\n"
         f"  Its supervisor lives on this machine ({socket.gethostname()}), and the job stops if this goes offline:\n"
-        "  start long jobs from a head node or the first host, not from a laptop.",
+        "  on a laptop, add --supervisor HOST.",
         file=sys.stderr,
     )
     return 0

@@ -1,34 +1,32 @@
-"""Finding the run that a command means, and asking its supervisor."""
+"""Asking the supervisor of a live run."""
 
 from __future__ import annotations
 
+import contextlib
 import json
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from ..errors import InputError
 from ..runs import control
-from ..runs.stored import StoredRun, find_run
+from ..runs.stored import StoredRun
+from .finding import located, run_name
 
 # Hosts get 8 s to answer the supervisor.
 _TIMEOUT = 15
 
 
-def run_name(words: list[str]) -> str | None:
-    if len(words) > 1:
-        raise InputError(f"expected one run at most, got {len(words)}. `sshlaunch ps` lists yours")
-    if words == [""]:
-        raise InputError("the run's id is empty. `sshlaunch ps` lists yours")
-    return words[0] if words else None
-
-
-def live_run(words: list[str]) -> StoredRun:
-    return running(find_run(run_name(words)))
+@contextlib.contextmanager
+def live_run(values: Mapping[str, Any], words: list[str]) -> Iterator[StoredRun]:
+    with located(values, run_name(words)) as run:
+        yield running(run)
 
 
 def running(run: StoredRun) -> StoredRun:
     if run.status == "elsewhere":
         raise InputError(
-            f"run {run.folder.run_id} is supervised on {run.record['hostname']}. Run this command there"
+            f"run {run.folder.run_id} is supervised on {run.record['hostname']}. "
+            "Run this command there, or add --supervisor HOST"
         )
     if run.status != "running":
         raise InputError(f"run {run.folder.run_id} is over ({run.status}). `sshlaunch logs` shows its output")
@@ -38,11 +36,11 @@ def running(run: StoredRun) -> StoredRun:
 def ask(run: StoredRun, order: str, otherwise: object = None) -> Any:
     """The supervisor's answer. Without one this returns `otherwise`, or if that is None, raises."""
     try:
-        answer = control.call(run.folder.control, order, _TIMEOUT)
+        answer = control.call(run.folder.forward or run.folder.control, order, _TIMEOUT)
     except TimeoutError:
-        pid = run.record["pid"]
+        pid, there = run.record["pid"], f" on {run.record['hostname']}" if run.folder.forward else ""
         raise InputError(
-            f"the supervisor (pid {pid}) does not answer. If it is suspended: kill -CONT {pid}"
+            f"the supervisor (pid {pid}{there}) does not answer. If it is suspended: kill -CONT {pid}"
         ) from None
     if not answer and otherwise is None:
         raise unanswered(run, order)

@@ -68,10 +68,10 @@ COMMANDS = {
         takes_program=True,
     ),
     "pull": Command("commands", spec.ClusterSpec, texts.PULL),
-    "ps": Command("ps", options.Spec, texts.PS, (_json("list every run as JSON"),)),
+    "ps": Command("ps", spec.VisitSpec, texts.PS, (_json("list every run as JSON"),)),
     "logs": Command(
         "runs",
-        options.Spec,
+        spec.VisitSpec,
         texts.LOGS,
         (
             (spec.OUTPUT, "-f --follow", "go on until the run ends, and exit with its status"),
@@ -82,18 +82,18 @@ COMMANDS = {
         ),
     ),
     "stacks": Command(
-        "runs", options.Spec, texts.STACKS, (_json("print every frame of every rank as JSON"),)
+        "runs", spec.VisitSpec, texts.STACKS, (_json("print every frame of every rank as JSON"),)
     ),
-    "top": Command("top", options.Spec, texts.TOP, (_json("print one sample as JSON"),)),
+    "top": Command("top", spec.VisitSpec, texts.TOP, (_json("print one sample as JSON"),)),
     "debug": Command(
         "debug",
-        options.Spec,
+        spec.VisitSpec,
         texts.DEBUG,
         ((spec.OUTPUT, "--rank N", "which rank (default: the first that is waiting)"),),
     ),
     "stop": Command(
         "runs",
-        options.Spec,
+        spec.VisitSpec,
         texts.STOP,
         (
             (

@@ -9,9 +9,9 @@ import sys
 from typing import Any
 
 from ..hosts import fold
-from ..runs.stored import StoredRun, all_runs, find_run
+from ..runs.stored import StoredRun
 from ..textfile import printable
-from .orders import run_name
+from .finding import listed, run_name
 from .tables import aligned
 
 _RECENT = 10
@@ -19,14 +19,18 @@ _RECENT = 10
 
 def ps_command(values: dict[str, Any], words: list[str]) -> int:
     name = run_name(words)
-    runs = all_runs() if name is None else [find_run(name)]
+    with listed(values, name) as runs:
+        return _show(runs, name, values)
+
+
+def _show(runs: list[StoredRun], name: str | None, values: dict[str, Any]) -> int:
     if values.get("json"):
         print(json.dumps([summary(run) | (_details(run) if name else {}) for run in runs], indent=2))
         return 0
     shown = [run for index, run in enumerate(runs) if run.live or index < _RECENT]
     rows = [["RUN", "STATUS", "TIME", "RANKS", "HOSTS", "COMMAND"], *map(_row, shown)]
     print("\n".join(aligned(rows)))
-    if name is not None:
+    if name is not None and runs:
         print("\n".join(map(printable, _describe(_details(runs[0]), runs[0].status == "died"))))
     if len(runs) > len(shown):
         print(f"sshlaunch: older runs left out: {len(runs) - len(shown)}. --json lists all", file=sys.stderr)
@@ -54,13 +58,16 @@ def summary(run: StoredRun) -> dict[str, Any]:
         "ranks": len(attempts[-1]["ranks"]) if attempts else 0,
         "attempts": len(attempts),
         "killed": record.get("killed", []),
-        "log_dir": str(run.folder.path),
+        "supervisor": record.get("supervisor"),
+        "log_dir": record.get("log_dir", str(run.folder.path)),
     }
 
 
 def _row(run: StoredRun) -> list[str]:
     facts = summary(run)
     status = {"elsewhere": f"on {facts['hostname']}", "died": "supervisor died"}.get(run.status, run.status)
+    if facts["supervisor"] and run.live:
+        status = f"{'running' if run.status == 'running' else 'unknown'} on {facts['supervisor']}"
     status += f" ({facts['returncode']})" if run.status == "failed" else ""
     status += f", attempt {facts['attempts'] - 1}" if facts["attempts"] > 1 else ""
     time_taken = "" if run.status == "died" else _duration(facts["started"], facts["ended"])

@@ -17,16 +17,20 @@ from ..report.console import Console, Style
 from ..report.replay import replay
 from ..report.timeline import View, show_timeline
 from ..runs.background import Background
-from ..runs.stored import StoredRun, all_runs, find_run
+from ..runs.stored import StoredRun
 from ..textfile import printable
-from .orders import ask, live_run, run_name, running
+from .finding import listed, located, run_name
+from .orders import ask, live_run, running
 from .ps import summary
-
-_DIED = 255
 
 
 def logs_command(values: dict[str, Any], words: list[str]) -> int:
-    run, follow = find_run(run_name(words)), values.get("follow", False)
+    with located(values, run_name(words), logs=True, follow=values.get("follow", False)) as run:
+        return _show_logs(run, values)
+
+
+def _show_logs(run: StoredRun, values: dict[str, Any]) -> int:
+    follow = values.get("follow", False)
     ranks = shown_ranks([values["show_ranks"]] if "show_ranks" in values else [])
     attempt, tail = (
         checked(f"--{name}", integer(0, 10**9), values[name]) if name in values else None
@@ -52,7 +56,7 @@ def logs_command(values: dict[str, Any], words: list[str]) -> int:
         else:
             run = replay(run, console, follow=follow, only=attempt)
         if attempt is None and (follow or not is_timeline):
-            ending = _obituary(run) if run.status == "died" else run.record["report"]
+            ending = run.last_words
     except KeyboardInterrupt:
         console.hurry()
         raise
@@ -60,13 +64,15 @@ def logs_command(values: dict[str, Any], words: list[str]) -> int:
         console.close(lambda: console.say(ending) if ending else None)
     if background.bug.done():
         raise RuntimeError(background.bug.result().traceback)
-    if not follow or run.live:
-        return 0
-    return _DIED if run.status == "died" else int(run.record["returncode"])
+    return run.result().returncode if follow else 0
 
 
 def stacks_command(values: dict[str, Any], words: list[str]) -> int:
-    run = live_run(words)
+    with live_run(values, words) as run:
+        return _show_stacks(run, values)
+
+
+def _show_stacks(run: StoredRun, values: dict[str, Any]) -> int:
     # An older supervisor does not tell of workers.
     found = {
         rank: Evidence(rank, stack=_stack(frames), workers=tuple(map(_stack, more[0] if more else ())))
@@ -78,7 +84,7 @@ def stacks_command(values: dict[str, Any], words: list[str]) -> int:
         hosts = {
             rank["rank"]: rank["host"] for rank in StoredRun.read(run.folder).record["attempts"][-1]["ranks"]
         }
-        listed = [
+        found_as_json = [
             {
                 "rank": rank,
                 "host": hosts[rank],
@@ -87,7 +93,7 @@ def stacks_command(values: dict[str, Any], words: list[str]) -> int:
             }
             for rank, one in found.items()
         ]
-        print(json.dumps(listed, indent=2))
+        print(json.dumps(found_as_json, indent=2))
     else:
         print("\n".join(map(printable, stacks.describe(found))))
     return 0
@@ -96,7 +102,11 @@ def stacks_command(values: dict[str, Any], words: list[str]) -> int:
 def stop_command(values: dict[str, Any], words: list[str]) -> int:
     name = run_name(words)
     order = f"stop {ClusterSpec(grace=values['grace']).grace}" if "grace" in values else "stop"
-    run = _only_live_run() if name is None else find_run(name)
+    with located(values, name or _only_live_run(values)) as run:
+        return _stop(run, order, values)
+
+
+def _stop(run: StoredRun, order: str, values: dict[str, Any]) -> int:
     was_live = run.live
     if was_live and not ask(running(run), order, "") and order != "stop" and StoredRun.read(run.folder).live:
         raise InputError(
@@ -109,7 +119,7 @@ def stop_command(values: dict[str, Any], words: list[str]) -> int:
         print(json.dumps(summary(run), indent=2))
     when = "has ended" if was_live else "had ended already"
     text = f"run {run.folder.run_id} {when}: {run.record['report'] or run.status}"
-    print(f"sshlaunch: {_obituary(run) if run.status == 'died' else text}", file=sys.stderr)
+    print(f"sshlaunch: {run.last_words if run.status == 'died' else text}", file=sys.stderr)
     return 0
 
 
@@ -121,16 +131,15 @@ def _frames(stack: Any) -> list[dict[str, Any]]:
     return [dict(zip(("file", "line", "function"), frame, strict=True)) for frame in stack]
 
 
-def _only_live_run() -> StoredRun:
-    live = [run for run in all_runs() if run.status == "running"]
+def _only_live_run(values: dict[str, Any]) -> str:
+    with listed(values) as runs:
+        live = [run for run in runs if run.status == "running"]
     if not live:
-        raise InputError("no run is live on this machine. `sshlaunch ps` lists yours")
+        raise InputError(
+            f"no run is live on {values.get('supervisor', 'this machine')}. `sshlaunch ps` lists yours"
+        )
     if len(live) > 1:
         raise InputError(
             f"{len(live)} runs are live. Name one of: {', '.join(run.folder.run_id for run in live)}"
         )
-    return live[0]
-
-
-def _obituary(run: StoredRun) -> str:
-    return f"the supervisor of run {run.folder.run_id} died. Its hosts stop their ranks by themselves"
+    return live[0].folder.run_id

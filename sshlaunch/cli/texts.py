@@ -24,7 +24,7 @@ Everything after SCRIPT belongs to the script. Long options take - or _.""",
   sshlaunch -H hostfile train.py --epochs 3
   sshlaunch -w 'node[1-4]:8' --hparams base.json --hparams big.json train.py
   sshlaunch -H hostfile --sync --setup 'conda activate train' -m package.train
-  sshlaunch -H hostfile --num-nodes 4 --max-restarts 5 --detach train.py --resume
+  sshlaunch -H hostfile --num-nodes 4 --max-restarts 5 --supervisor head --detach train.py --resume
   sshlaunch --nproc-per-node 2 train.py
   sshlaunch -H hostfile --dry-run train.py""",
 )
@@ -62,7 +62,7 @@ named, and is no failure unless all lack it.""",
 _RUN = "RUN is a run's id, its start, or its last six characters"
 
 PS = Text(
-    "sshlaunch ps [--json] [RUN]",
+    "sshlaunch ps [OPTIONS] [RUN]",
     f"List your live runs and the latest others, or one run with its attempts and spares.\n{_RUN}.",
     """examples:
   sshlaunch ps""",
@@ -78,14 +78,14 @@ LOGS = Text(
 )
 
 STACKS = Text(
-    "sshlaunch stacks [--json] [RUN]",
+    "sshlaunch stacks [OPTIONS] [RUN]",
     f"Show where each rank is, without stopping the job.\n{_RUN}; by default the latest job.",
     """examples:
   sshlaunch stacks""",
 )
 
 TOP = Text(
-    "sshlaunch top [--json] [RUN]",
+    "sshlaunch top [OPTIONS] [RUN]",
     "Show what each rank is doing, live, with the odd ones first. In a pipe, print one sample.\n"
     f"{_RUN}; by default the latest job.",
     """examples:
@@ -94,14 +94,14 @@ TOP = Text(
 )
 
 DEBUG = Text(
-    "sshlaunch debug [--rank N] [RUN]",
+    "sshlaunch debug [OPTIONS] [RUN]",
     f"Attach to a rank that is at breakpoint(). Commands may come from a pipe.\n{_RUN}; by default the latest job.",
     """examples:
   sshlaunch debug --rank 3""",
 )
 
 STOP = Text(
-    "sshlaunch stop [--grace SECONDS] [--json] [RUN]",
+    "sshlaunch stop [OPTIONS] [RUN]",
     f"Send a run's ranks SIGTERM, and wait until its hosts are clean.\n{_RUN}; by default the only live run.",
     """examples:
   sshlaunch stop

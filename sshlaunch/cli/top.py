@@ -32,14 +32,14 @@ _FRAME = 4
 
 
 def top_command(values: dict[str, Any], words: list[str]) -> int:
-    run = live_run(words)
-    sample = ask(run, "top")
-    if values.get("json"):
-        print(json.dumps(sample, indent=2))
-    elif not sys.stdout.isatty():
-        print("\n".join(line.plain for line in render(run.folder.run_id, sample, None, None)))
-    else:
-        _follow(run, sample)
+    with live_run(values, words) as run:
+        sample = ask(run, "top")
+        if values.get("json"):
+            print(json.dumps(sample, indent=2))
+        elif not sys.stdout.isatty():
+            print("\n".join(line.plain for line in render(run.folder.run_id, sample, None, None)))
+        else:
+            _follow(run, sample)
     return 0
 
 

@@ -104,6 +104,8 @@ def init_process_group(config: Any = None, logger: logging.Logger | None = None)
     else:
         use_submitit = getattr(config, "use_submitit", True)
     placement = discover(environment.given(), bool(use_submitit))
+    import torch
+
     prefix = "" if torch.__version__.startswith(("2.0.", "2.1.")) else "TORCH_"
     os.environ.setdefault(f"{prefix}NCCL_ASYNC_ERROR_HANDLING", "1")
     group = _join(placement, None, timedelta(minutes=15), _attempts(None))

@@ -32,7 +32,7 @@ def without_flagai_defaults(spec: JobSpec) -> JobSpec:
     changes: dict[str, Any] = {}
     if spec.hostfile == "hostfile" and (spec.num_nodes or 1) == 1 and not os.path.exists("hostfile"):
         changes["hostfile"] = None
-    elif not (spec.hostfile or spec.hosts) and (spec.num_nodes or 1) > 1 and os.path.exists("hostfile"):
+    elif not (spec.hostfile or spec.hosts) and (spec.num_nodes or 1) != 1 and os.path.exists("hostfile"):
         changes["hostfile"] = "hostfile"
     if spec.master_addr == "localhost" and spec.num_nodes != 1:
         changes["master_addr"] = None

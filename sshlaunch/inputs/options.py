@@ -217,6 +217,19 @@ def integer(low: int, high: int) -> Check:
     return check
 
 
+def node_count(value: object) -> int | str:
+    """A number, or a range of them as MIN:MAX."""
+    parts = value if isinstance(value, tuple | list) else str(value).split(":")
+    try:
+        low, high = map(integer(1, 10**6), parts if len(parts) > 1 else [*parts, *parts])
+    except ValueError:
+        raise ValueError("a whole number from 1 to 1000000, or two as MIN:MAX") from None
+    assert isinstance(low, int) and isinstance(high, int)
+    if low > high:
+        raise ValueError("MIN:MAX, with the smaller number first")
+    return low if low == high else f"{low}:{high}"
+
+
 def seconds(low: float) -> Check:
     def check(value: object) -> float:
         try:

@@ -49,6 +49,14 @@ class HostSelection:
     note: str | None = None
     # What was ignored as the hosts were read.
     warnings: tuple[str, ...] = ()
+    # For an elastic job, the fewest nodes that it may have. `hosts` are then the most.
+    least: int | None = None
+    # The host that the run is handed to.
+    supervisor: Host | None = None
+
+    @property
+    def everyone(self) -> tuple[Host, ...]:
+        return (*self.hosts, *self.spares)
 
     @functools.cached_property
     def pool(self) -> ResourcePool:
@@ -78,9 +86,35 @@ def select_hosts(spec: ClusterSpec, environ: Mapping[str, str]) -> HostSelection
             )
         route = "srun"
     pool = pool or hosts.parse_hosts("localhost")
-    chosen = _select(spec, pool, spec.num_nodes)
+    least, most = spec.node_range or (None, _fixed_count(spec))
+    if least and most:
+        # With fewer hosts than the least, this is refused as a plain count would be.
+        most = max(least, min(most, len(_filtered(spec, pool))))
+    chosen = _select(spec, pool, most)
     note = f"hosts from the {allocation.scheduler} allocation: {hosts.fold(chosen)}" if allocation else None
-    return HostSelection(chosen.hosts, route, _spares(spec, pool, len(chosen)), None, note, chosen.warnings)
+    spares, supervisor = _spares(spec, pool, len(chosen)), None
+    if isinstance(spec, JobOptions) and spec.supervisor:
+        if route != "ssh":
+            raise InputError("--supervisor is for hosts that SSH reaches. Name them with -H, or use --detach")
+        supervisor = chosen.hosts[0] if spec.supervisor == "first" else supervisor_host(spec.supervisor, pool)
+    return HostSelection(chosen.hosts, route, spares, None, note, chosen.warnings, least, supervisor)
+
+
+def supervisor_host(name: str, pool: ResourcePool | None = None) -> Host:
+    """One of the pool, with its user and port, or any other."""
+    try:
+        named = [host for host in (pool.hosts if pool else ()) if host.label == name] or hosts.parse_hosts(
+            name
+        ).hosts
+    except InputError as error:
+        raise InputError(f"--supervisor: {error}") from None
+    if len(named) != 1:
+        raise InputError(f"--supervisor takes one host, and {quoted(name)} names {len(named)}")
+    return named[0]
+
+
+def _fixed_count(spec: ClusterSpec) -> int | None:
+    return spec.num_nodes if isinstance(spec.num_nodes, int) else None
 
 
 def _named_hosts(spec: ClusterSpec) -> ResourcePool | None:
@@ -105,7 +139,7 @@ def _filtered(spec: ClusterSpec, pool: ResourcePool) -> ResourcePool:
 
 
 def _spares(spec: ClusterSpec, pool: ResourcePool, used: int) -> tuple[Host, ...]:
-    if not (isinstance(spec, JobOptions) and spec.max_restarts):
+    if not (isinstance(spec, JobOptions) and (spec.max_restarts or spec.node_range)):
         return ()
     rest = _filtered(spec, pool)
     most = spec.nproc_per_node
@@ -118,12 +152,17 @@ def _spares(spec: ClusterSpec, pool: ResourcePool, used: int) -> tuple[Host, ...
 def _own_node(spec: JobOptions, pool: ResourcePool | None, platform: Platform | None) -> HostSelection:
     node_rank = spec.node_rank if spec.node_rank is not None or platform is None else platform.node_rank
     assert node_rank is not None
+    if spec.node_range or spec.supervisor:
+        option = "--supervisor" if spec.supervisor else f"{spec.spelled['num_nodes']} MIN:MAX"
+        raise InputError(
+            f"{option} needs one supervisor for all nodes, and here each node has its own. Drop it"
+        )
     if pool is not None:
-        pool = _select(spec, pool, spec.num_nodes)
+        pool = _select(spec, pool, _fixed_count(spec))
         everyone, names = list(pool.hosts), tuple(host.addr or host.name for host in pool.hosts)
     else:
         names = platform.hosts if platform else ()
-        count = spec.num_nodes or len(names) or 1
+        count = _fixed_count(spec) or len(names) or 1
         if platform and spec.node_rank is None and count != len(names):
             raise InputError(
                 f"{platform.name} runs this command on {len(names)} nodes, but {spec.spelled['num_nodes']} is {count}. "

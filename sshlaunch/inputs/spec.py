@@ -6,7 +6,20 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 
 from ..errors import InputError
-from .options import Spec, address, alias, choice, field, integer, option, seconds, switch, text, word
+from .options import (
+    Spec,
+    address,
+    alias,
+    choice,
+    field,
+    integer,
+    node_count,
+    option,
+    seconds,
+    switch,
+    text,
+    word,
+)
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -31,9 +44,9 @@ class ClusterSpec(Spec):
     include: str | Sequence[str] | None = option(None, HOSTS, text, "-i --include FILTER",
         "use only these: 'a@b:0,2' is all of a, and devices 0 and 2 of b", repeat=True)
     exclude: str | Sequence[str] = option((), HOSTS, text, "-e -x --exclude FILTER", "leave these out", repeat=True)
-    num_nodes: int | None = option(None, HOSTS, integer(1, 10**6), "--num-nodes --nnodes N",
-        "use the first N hosts")
-    nnodes: int | None = alias("num_nodes")
+    num_nodes: int | str | None = option(None, HOSTS, node_count, "--num-nodes --nnodes N",
+        "use the first N hosts; with MIN:MAX, as many as are ready")
+    nnodes: int | str | None = alias("num_nodes")
 
     env: Mapping[str, object] | Sequence[str] = option((), SETUP, word, "--env NAME[=VALUE]",
         "set a variable, or forward yours; a bare name may be a glob", repeat=True)
@@ -64,12 +77,17 @@ class ClusterSpec(Spec):
     grace: float = option(30.0, SUPERVISION, seconds(0), "--grace SECONDS",
         "time between the stop signal and SIGKILL")
     lost_timeout: float = option(300.0, SUPERVISION, seconds(1), "--lost-timeout SECONDS",
-        "give up on a silent host after this long")
+        "give up on a silent host after this long; unless given, sooner if a spare can take over")
 
     log_dir: File | None = option(None, OUTPUT, text, "--log-dir DIR",
         "where run folders go (default: ~/.local/state/sshlaunch/runs)")
     quiet: bool = option(False, OUTPUT, switch, "-q --quiet", "add only warnings and failures to the output")
     verbose: bool = option(False, OUTPUT, switch, "-v --verbose", "say what was chosen, and why")
+
+    @property
+    def node_range(self) -> tuple[int, int] | None:
+        low, _, high = str(self.num_nodes).partition(":")
+        return (int(low), int(high)) if high else None
 
     def _check_together(self) -> None:
         if self.include == ():
@@ -130,6 +148,10 @@ class JobOptions(GroupSpec):
 
     max_restarts: int = option(0, SUPERVISION, integer(0, 10**6), "--max-restarts N",
         "restart all ranks after a failure; hosts beyond --num-nodes stand by as spares")
+    grow_interval: float = option(600.0, SUPERVISION, seconds(0), "--grow-interval SECONDS",
+        "with --nnodes MIN:MAX, how long an attempt runs before it is stopped to take in more hosts")
+    supervisor: str | None = option(None, SUPERVISION, text, "--supervisor HOST",
+        "hand the run to this host, or to the `first` node, so that this machine may go away")
     hang_timeout: float | None = option(None, SUPERVISION, seconds(0.1), "--hang-timeout SECONDS",
         "stop when no rank has written or entered a collective for this long")
     stall_timeout: float | None = option(None, SUPERVISION, seconds(0.1), "--stall-timeout SECONDS",
@@ -167,6 +189,17 @@ class CommandSpec(ClusterSpec):
     run_cmd: str | Sequence[object] = field(kw_only=False)
     fold: bool = option(False, OUTPUT, switch, "-b --fold", "show identical output once, at the end")
     check: bool = field(default=True)
+
+
+class VisitSpec(Spec):
+    """The options of the commands that look at runs."""
+
+    supervisor: str | None = option(
+        None, HOSTS, text, "--supervisor HOST", "look at the runs that live on this host"
+    )
+    ssh_config, ssh_option, ssh_key = ClusterSpec.ssh_config, ClusterSpec.ssh_option, ClusterSpec.ssh_key
+    ssh_user, ssh_port = ClusterSpec.ssh_user, ClusterSpec.ssh_port
+    connect_timeout, transport = ClusterSpec.connect_timeout, ClusterSpec.transport
 
 
 def as_tuple(value: object) -> tuple[str, ...]:

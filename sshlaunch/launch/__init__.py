@@ -7,7 +7,7 @@ import functools
 import re
 import shlex
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from .. import scripts
 from ..errors import InputError
@@ -24,6 +24,9 @@ from ..supervisor.function import FunctionCall
 from ..supervisor.job import JobHooks, run_job
 from .run import Run
 
+if TYPE_CHECKING:
+    from .handed import HandedRun
+
 # Long enough for torch to load from a slow file server.
 _CHECK_PATIENCE = 90
 
@@ -32,8 +35,22 @@ def start_job(
     request: JobRequest, hooks: JobHooks | None = None, on_up: Callable[[str], None] | None = None
 ) -> Run:
     """With `on_up` the run is about to detach, so ranks' output goes to the logs alone."""
+    style = Style(shown_ranks=frozenset() if on_up else request.shown_ranks)
+    return Run(
+        request, functools.partial(run_job, request, hooks or JobHooks()), _about(request), style, on_up
+    )
+
+
+def hand_over(request: JobRequest, *, until_up: bool = False) -> HandedRun:
+    # Only now, as few runs need it.
+    from .handed import HandedRun
+
+    return HandedRun(request, _about(request), until_up=until_up)
+
+
+def _about(request: JobRequest) -> dict[str, Any]:
     spec = request.spec
-    about = {
+    return {
         "kind": "job",
         "program": str(spec.training_script),
         "args": stored_arguments(request.args),
@@ -41,14 +58,16 @@ def start_job(
         "hosts": list(request.pool),
         "spares": [host.label for host in request.selection.spares],
     }
-    style = Style(shown_ranks=frozenset() if on_up else request.shown_ranks)
-    return Run(request, functools.partial(run_job, request, hooks or JobHooks()), about, style, on_up)
 
 
 def start_function(spec: FunctionSpec) -> tuple[Run, FunctionCall]:
     if spec.module or spec.no_python or spec.hparams:
         raise InputError(
             "module, no_python and hparams are for scripts. Pass a function's values in args or kwargs"
+        )
+    if spec.supervisor:
+        raise InputError(
+            "a function's values come back to this process, so it cannot be handed over. Drop supervisor"
         )
     call = FunctionCall(spec.fn, spec.args, spec.kwargs or {})
     name = re.sub(r"\W", "", getattr(spec.fn, "__name__", "")) or "call"

@@ -9,7 +9,6 @@ import functools
 import signal
 import sys
 import threading
-import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -39,9 +38,10 @@ class Run:
         about: Mapping[str, Any] | None,
         style: Style | None = None,
         on_up: Callable[[str], None] | None = None,
+        run_id: str | None = None,
     ) -> None:
         spec = request.spec
-        self.folder = RunFolder.new(spec.log_dir)
+        self.folder = RunFolder.new(spec.log_dir, run_id)
         self._stored = None if about is None else self.folder
         self._background = background = Background()
         self._console = Console(style or Style(), background, quiet=spec.quiet, verbose=spec.verbose)
@@ -88,17 +88,7 @@ class Run:
         self._supervisor.deliver(number)
 
     def wait(self, timeout: float | None = None) -> list[signal.Signals]:
-        """Pass signals on until the run is over or the time is up. Returns those that stopped it."""
-        deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
-        with signals.forwarded(self.deliver) as received:
-            # In slices: a signal that lands on another thread does not wake this one.
-            while not self._over.wait(
-                max(0, min(0.1, float("inf") if received else deadline - time.monotonic()))
-            ):
-                if time.monotonic() >= deadline and not received:
-                    return []
-            self._thread.join()
-        return received
+        return signals.wait(self._over, self._thread, self.deliver, timeout)
 
     @property
     def outcome(self) -> Outcome:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import signal
 import threading
+import time
 from collections.abc import Callable, Iterator
 
 STOPPING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
@@ -34,3 +35,20 @@ def forwarded(deliver: Callable[[signal.Signals], None]) -> Iterator[list[signal
     finally:
         for number, handler in before.items():
             signal.signal(number, handler)
+
+
+def wait(
+    over: threading.Event,
+    thread: threading.Thread,
+    deliver: Callable[[signal.Signals], None],
+    timeout: float | None,
+) -> list[signal.Signals]:
+    """Pass signals on until a run is over or the time is up. Returns those that stopped it."""
+    deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
+    with forwarded(deliver) as received:
+        # In slices: a signal that lands on another thread does not wake this one.
+        while not over.wait(max(0, min(0.1, float("inf") if received else deadline - time.monotonic()))):
+            if time.monotonic() >= deadline and not received:
+                return []
+        thread.join()
+    return received

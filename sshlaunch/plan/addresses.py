@@ -5,6 +5,7 @@ from __future__ import annotations
 import ipaddress
 from collections.abc import Iterable, Mapping
 
+from ..agent.protocol import AgentInfo
 from ..hosts import Host
 from .environment import nccl_interface
 from .facts import Facts
@@ -23,18 +24,16 @@ def is_loopback(address: str) -> bool:
     return ipaddress.ip_address(address).is_loopback
 
 
-def outside(facts: Facts) -> list[str]:
+def outside(info: AgentInfo) -> list[str]:
     """The addresses at which another host might reach this one, the likeliest first."""
-    ordered = sorted(
-        facts.info.interfaces, key=lambda entry: (entry[0].startswith(_VIRTUAL), ":" in entry[1])
-    )
+    ordered = sorted(info.interfaces, key=lambda entry: (entry[0].startswith(_VIRTUAL), ":" in entry[1]))
     return [own for _, own in ordered if not is_loopback(own) and not ipaddress.ip_address(own).is_link_local]
 
 
 def outward(facts: Facts, source: str, master: str) -> str:
     """The master's own name may lead it to itself over loopback, while other hosts come from outside."""
     meant = master == "localhost" or master.startswith("127.") or master == "::1"
-    return next(iter(outside(facts)), source) if is_loopback(source) and not meant else source
+    return next(iter(outside(facts.info)), source) if is_loopback(source) and not meant else source
 
 
 def candidates(master: Facts) -> list[tuple[str, list[str]]]:
@@ -44,12 +43,17 @@ def candidates(master: Facts) -> list[tuple[str, list[str]]]:
     on_named = [own for name, own in info.interfaces if name == named and not own.startswith("fe80:")]
     if on_named:
         return [(f"the master's address on {named}", on_named)]
-    dialled = [*info.environ.get("SSH_CONNECTION", "").split(), "", "", ""][2]
-    first = dialled if dialled and (info.interface_of(dialled) or not info.interfaces) else "127.0.0.1"
+    dialled = _dialled(info)
+    first = dialled or "127.0.0.1"
     return [
         ("SSH reached the master there" if first == dialled else "they are all one machine", [first]),
-        ("the first of the master's addresses that works", [own for own in outside(master) if own != first]),
+        ("the first of the master's addresses that works", [own for own in outside(info) if own != first]),
     ]
+
+
+def to_try(info: AgentInfo) -> list[str]:
+    """For calling something of ours that listens on that host, the likeliest first."""
+    return list(dict.fromkeys([*filter(None, [_dialled(info)]), *outside(info)])) or ["127.0.0.1"]
 
 
 def speed_of(facts: Mapping[Host, Facts], sources: Mapping[Host, str], unknown: int = 0) -> int:
@@ -68,7 +72,7 @@ def faster_candidates(facts: Mapping[Host, Facts], sources: Mapping[Host, str]) 
     if all(map(is_loopback, sources.values())) or any(_BY_HAND & _chosen(one) for one in facts.values()):
         return []
     usual = speed_to_beat(facts, sources)
-    faster = [[own for own in outside(one) if _speed(one, own) > usual] for one in facts.values()]
+    faster = [[own for own in outside(one.info) if _speed(one, own) > usual] for one in facts.values()]
     return faster[0] if all(faster) else []
 
 
@@ -88,11 +92,17 @@ def interface_settings(
         found = f"its name resolves to {own_address}" if own_address else "its name does not resolve"
         settings["GLOO_SOCKET_IFNAME"] = (interface, f"{found}, and it reaches the master from {route}")
     taken = _taken_by_nccl(name for name, _ in info.interfaces)
-    has_infiniband = taken[0].startswith("ib") and taken[0] in map(info.interface_of, outside(facts))
+    has_infiniband = taken[0].startswith("ib") and taken[0] in map(info.interface_of, outside(facts.info))
     if taken != [interface] and (is_tested or not has_infiniband):
         others = ", ".join(name for name in taken if name != interface)
         settings["NCCL_SOCKET_IFNAME"] = (nccl_interface(interface, info), f"NCCL might use {others}")
     return {name: setting for name, setting in settings.items() if name not in _chosen(facts)}
+
+
+def _dialled(info: AgentInfo) -> str | None:
+    """The host's own address at which SSH reached it."""
+    address = [*info.environ.get("SSH_CONNECTION", "").split(), "", "", ""][2]
+    return address if address and (info.interface_of(address) or not info.interfaces) else None
 
 
 def _taken_by_nccl(interfaces: Iterable[str]) -> list[str]:

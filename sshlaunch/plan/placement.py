@@ -33,7 +33,11 @@ def place(
 
     A node moves if its host is ruled out or has become too small, to the first free host that is large enough.
     Demoted hosts come last, and one that has a node gives way to any other. A host with no facts is taken at its word.
+    An elastic job instead gets as many hosts as it may have, each with its own size.
     """
+    if selection.least is not None:
+        chosen = _choose_some(selection, hosts_of(previous or ()), ruled_out, demoted)
+        return tuple(NodeAssignment(slots_of(h, facts[h]) if h in facts else h.slots or 1, h) for h in chosen)
     if previous is None:
         ours = [NodeAssignment(slots_of(host, facts[host]), host) for host in selection.hosts]
         layout = selection.layout
@@ -66,6 +70,17 @@ def place(
                 nodes[index] = NodeAssignment(node.slots, new)
                 free = [host for host in free if host != new]
     return tuple(nodes)
+
+
+def _choose_some(
+    selection: HostSelection, previous: list[Host], ruled_out: Collection[Host], demoted: Collection[Host]
+) -> list[Host]:
+    """A newcomer takes the place of a host that has gone, or else goes last."""
+    usable = [host for host in dict.fromkeys([*previous, *selection.everyone]) if host not in ruled_out]
+    chosen = sorted(usable, key=lambda host: host in demoted)[: len(selection.hosts)]
+    newcomers = (host for host in chosen if host not in previous)
+    places = [host if host in chosen else next(newcomers, None) for host in previous]
+    return [host for host in (*places, *newcomers) if host is not None]
 
 
 def hosts_of(placement: Placement) -> list[Host]:

@@ -66,8 +66,9 @@ def make_plan(
     rendezvous: Rendezvous,
     run_id: str,
     attempt: int = 0,
+    restarts: int = 0,
 ) -> Plan:
-    job = _Planner(request, [node.slots for node in placement], rendezvous, run_id, attempt)
+    job = _Planner(request, [node.slots for node in placement], rendezvous, run_id, attempt, restarts)
     nodes = [
         job.node(index, node.host, facts[node.host]) for index, node in enumerate(placement) if node.host
     ]
@@ -101,6 +102,7 @@ class _Planner:
     rendezvous: Rendezvous
     run_id: str
     attempt: int
+    restarts: int
 
     @functools.cached_property
     def first_ranks(self) -> list[int]:
@@ -192,7 +194,7 @@ class _Planner:
             NUM_NODES=nodes,
             SSHLAUNCH_RUN_ID=self.run_id,
             TORCHELASTIC_RUN_ID=self.rendezvous_id,
-            TORCHELASTIC_RESTART_COUNT=self.attempt,
+            TORCHELASTIC_RESTART_COUNT=self.restarts,
             TORCHELASTIC_MAX_RESTARTS=self.request.spec.max_restarts,
             TORCHELASTIC_USE_AGENT_STORE=launcher_of(self.request.spec).uses_torchrun,
         )

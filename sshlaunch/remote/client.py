@@ -14,9 +14,9 @@ from ..agent.serve import Agent
 from ..errors import SshlaunchError
 from ..hosts import Host
 from ..runs.background import Background
-from ..runs.events import ConnectionLost
+from ..runs.events import ConnectionLost, ConnectionResumed
 from ..textfile import last_lines
-from ..transport.stream import Lost, Unfit
+from ..transport.stream import Broken, Lost, Unfit
 from .connection import Connection, Dial
 
 _P = ParamSpec("_P")
@@ -29,6 +29,7 @@ News = (
     | protocol.Prompt
     | protocol.Terminated
     | ConnectionLost
+    | ConnectionResumed
 )
 
 
@@ -39,19 +40,26 @@ class AgentClient:
         self,
         host: Host,
         dial: Dial,
-        window: int,
+        settings: protocol.Settings,
         background: Background,
         on_news: Callable[[AgentClient, News], None],
     ) -> None:
         self.host = host
         self.label = host.label
-        # For how long it has not been heard, and what its last beat said that it was waiting for.
+        self.beat = protocol.Beat()
+        # For how long it has not been heard, counted in our beats, and when it last was.
         self.silence = 0.0
-        self.stuck: tuple[str, ...] = ()
+        self.heard_at = time.monotonic()
+        # Whether the agent outlives its connection, and if that has ended, how.
+        self.can_resume = False
+        self.broken: Broken | None = None
+        self.on_break: Callable[[], None] = lambda: None
         # Why the agent is of no more use. It is set once.
         self.failure: SshlaunchError | None = None
         self.failed_at = 0.0
-        self._window = window
+        self._settings = settings
+        # By a clock that goes on while this machine sleeps.
+        self._heard_on = time.time()
         self._background = background
         self._on_news = on_news
         self._info: protocol.AgentInfo | None = None
@@ -60,7 +68,8 @@ class AgentClient:
         self._ids = itertools.count()
         self._untaken = 0
         self._lock = threading.Lock()
-        self._connection = Connection(host.label, dial, background, self._receive, self.fail)
+        self._connection = Connection(host.label, background, self._receive, self._on_end)
+        self._connection.open(dial).add_done_callback(lambda login: self._on_first_login(login.result()))
 
     @property
     def info(self) -> protocol.AgentInfo:
@@ -74,7 +83,7 @@ class AgentClient:
     @property
     def throttled(self) -> bool:
         """Whether the host's ranks are waiting for our console or disk."""
-        return self._untaken >= self._window
+        return self._untaken >= self._settings["window"]
 
     async def settle(self) -> None:
         """Wait until the agent is alive or has failed."""
@@ -121,6 +130,13 @@ class AgentClient:
     async def ping(self) -> None:
         await self.call(health.clock)
 
+    async def resume(self, dial: Dial) -> SshlaunchError | None:
+        """Go on with the same agent over a new login. Returns why that did not work."""
+        failure = self.failure or await self._connection.open(dial)
+        if failure is None and self.alive:
+            self._on_news(self, ConnectionResumed(self.label))
+        return failure
+
     def fail(self, failure: SshlaunchError) -> None:
         """Give the agent up. If it lives, it notices and cleans up by itself."""
         was_alive = self.alive
@@ -129,9 +145,27 @@ class AgentClient:
         if was_alive:
             self._on_news(self, ConnectionLost(self.label, str(failure)))
 
-    async def close(self, patience: float) -> None:
+    async def close(self, patience: float, *, call_again: bool) -> None:
         self._retire(Lost("the connection was closed"))
-        await self._connection.close(patience)
+        await self._connection.close(protocol.Bye(call_again), patience)
+
+    def _on_first_login(self, failure: SshlaunchError | None) -> None:
+        if failure is not None:
+            self.fail(failure)
+
+    def _on_end(self, failure: SshlaunchError) -> None:
+        if not (self.alive and self.can_resume and isinstance(failure, Broken)):
+            self.fail(failure)
+        elif self.broken is None:
+            self.broken = failure
+            seconds = protocol.time_to_return(self._settings["lost_timeout"], time.time() - self._heard_on)
+            if seconds is not None:
+                asyncio.get_running_loop().call_later(seconds, self._give_up_on, failure)
+            self.on_break()
+
+    def _give_up_on(self, broken: Broken) -> None:
+        if self.broken is broken:
+            self.fail(broken)
 
     def _retire(self, failure: SshlaunchError) -> None:
         if self.failure is None:
@@ -142,7 +176,9 @@ class AgentClient:
                     reply.set_exception(failure)
 
     def _receive(self, messages: list[protocol.FromAgent]) -> None:
-        self.silence = 0.0
+        if self.failure is None:
+            self.silence, self.heard_at, self._heard_on = 0.0, time.monotonic(), time.time()
+            self.broken = None
         for message in messages:
             if self.failure is not None:
                 return
@@ -151,7 +187,7 @@ class AgentClient:
                     self._info = message
                     self._settled.set()
                 case protocol.Beat():
-                    self.stuck = message.stuck
+                    self.beat = message
                 case protocol.Reply() | protocol.Refusal():
                     self._resolve(message)
                 case protocol.Bug():

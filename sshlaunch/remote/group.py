@@ -3,24 +3,26 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
+import contextvars
 import functools
 import itertools
-from collections.abc import Awaitable, Callable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from typing import TypeVar
 
 from ..agent import protocol
 from ..hosts import Host, fold
 from ..inputs.request import Request
 from ..inputs.spec import ClusterSpec
-from ..runs.background import Background, in_thread
-from ..runs.events import Emit, HostAnswering, HostSilent, Level, Notice, Progress, StateChanged
+from ..runs.background import Background
+from ..runs.events import Emit, Event, HostAnswering, HostSilent, Level, Notice, Progress, StateChanged
 from ..textfile import printable
-from ..transport import bootstrap
-from ..transport.connector import Connector
 from ..transport.prompts import Prompter
-from ..transport.stream import Abort, Lost, Stream, Unfit, UnknownKey
+from ..transport.stream import Lost, Offline, Unfit
 from .client import AgentClient, News
 from .failures import HOST_ERRORS, Failure, fail_on
+from .listener import Listener
+from .logins import Logins
 
 _T = TypeVar("_T")
 GroupNews = News | HostSilent | HostAnswering
@@ -29,8 +31,7 @@ GroupNews = News | HostSilent | HostAnswering
 CALL_LIMIT = 90.0
 # How long a wait lasts before the user is told who is holding things up.
 _PATIENCE = 9.0
-# Output that may be on its way from all hosts together, and the bounds for one.
-_WINDOWS, _LEAST_WINDOW, _MOST_WINDOW = 32 << 20, 128 << 10, 2 << 20
+_IS_ASIDE = contextvars.ContextVar("is_aside", default=False)
 
 
 class AgentGroup:
@@ -45,19 +46,33 @@ class AgentGroup:
         on_news: Callable[[AgentClient, GroupNews], None],
     ) -> None:
         self.request = request
-        self.emit = emit
+        self._emit = emit
         self.background = background
         self.clients: dict[Host, AgentClient] = {}
         self.silent: set[AgentClient] = set()
         self._on_news = on_news
-        self._connector = Connector(request.spec, prompter, request.selection.route, background)
-        self._window = max(_LEAST_WINDOW, min(_MOST_WINDOW, _WINDOWS // len(request.pool)))
+        self.logins = Logins(request, emit, prompter, background)
+        # Only a supervisor on a host has one.
+        self.listener: Listener | None = None
         self._told: set[tuple[str, Level, str]] = set()
         self._beats = background.task("heartbeat", self._beat())
 
     @property
     def alive(self) -> list[AgentClient]:
         return [client for client in self.clients.values() if client.alive]
+
+    def emit(self, event: Event, taken: Callable[[], None] | None = None, /) -> None:
+        if not _IS_ASIDE.get() or (isinstance(event, Notice) and event.level == "warning"):
+            self._emit(event, taken)
+
+    @contextlib.contextmanager
+    def aside(self) -> Iterator[None]:
+        """For work beside a running attempt. It does not change the run's state, and shows only warnings."""
+        token = _IS_ASIDE.set(True)
+        try:
+            yield
+        finally:
+            _IS_ASIDE.reset(token)
 
     def of(self, hosts: Iterable[Host]) -> list[AgentClient]:
         return [self.clients[host] for host in hosts]
@@ -72,22 +87,28 @@ class AgentGroup:
 
         async def settle(client: AgentClient) -> None:
             await client.settle()
+            if client.alive and self.listener is not None:
+                self.listener.check(client)
             if client.alive:
                 then(client)
 
         if hosts:
             self.emit(StateChanged("connect"))
-        try:
+        with self.logins.in_use():
             while hosts:
                 await self.disconnect([host for host in hosts if host in self.clients])
                 for host in hosts:
-                    dial = functools.partial(self._dial, host)
-                    self.clients[host] = AgentClient(host, dial, self._window, self.background, self._on_news)
-                await self.each("connecting", self.of(hosts), settle)
-                hosts = await self._ask_about_keys(hosts)
-        finally:
-            if all(client.alive or client.failure for client in self.clients.values()):
-                self._connector.rest()
+                    dial = functools.partial((self.listener or self.logins).dial, host)
+                    self.clients[host] = AgentClient(
+                        host, dial, self.logins.settings, self.background, self._on_news
+                    )
+                try:
+                    await self.each("connecting", self.of(hosts), settle)
+                finally:
+                    for client in self.of(hosts):
+                        if not client.alive:
+                            client.fail(Offline("it does not answer"))
+                hosts = await self.logins.ask_about_keys(dict(self.failures(hosts)))
 
     async def each(
         self,
@@ -108,7 +129,7 @@ class AgentGroup:
             self.emit(Progress(f"{doing}: {done} hosts{rest}" if waiting else ""))
 
         def name_the_slow() -> None:
-            if not self._connector.prompter.busy:
+            if not self.logins.prompter.busy:
                 self.emit(Notice("info", f"still {doing}: waiting for {fold(waiting)}"))
 
         async def run(client: AgentClient) -> _T:
@@ -157,17 +178,20 @@ class AgentGroup:
         for (level, text), labels in groups.items():
             self.emit(Notice(level, printable(f"{fold(labels)}: {text}")))
 
-    async def disconnect(self, hosts: Iterable[Host], patience: float = 2) -> None:
+    async def disconnect(self, hosts: Iterable[Host], patience: float = 2, *, for_good: bool = False) -> None:
         """End these hosts' agents, which have `patience` seconds to clean up."""
         await asyncio.gather(
-            *(client.close(0 if client in self.silent else patience) for client in self.of(hosts))
+            *(
+                one.close(0 if one in self.silent else patience, call_again=not for_good)
+                for one in self.of(hosts)
+            )
         )
 
     async def close(self, patience: float) -> None:
         self._beats.cancel()
-        self._connector.prompter.close()
-        await self.disconnect(self.clients, patience)
-        self._connector.rest()
+        self.logins.prompter.close()
+        await self.disconnect(self.clients, patience, for_good=True)
+        self.logins.rest()
 
     async def _within(
         self, limit: float, doing: str, client: AgentClient, action: Callable[[AgentClient], Awaitable[_T]]
@@ -178,7 +202,7 @@ class AgentGroup:
                 was_silent = client in self.silent
                 await client.ping()
                 if not (work.done() or was_silent):
-                    what = f": it is waiting for {client.stuck[0]}" if client.stuck else ""
+                    what = f": it is waiting for {client.beat.stuck[0]}" if client.beat.stuck else ""
                     raise Unfit(
                         f"no answer in {limit:g} s while {doing}{what}. Is a file system stuck there?"
                     )
@@ -187,47 +211,6 @@ class AgentGroup:
             work.cancel()
             await asyncio.gather(work, return_exceptions=True)
 
-    def _dial(self, host: Host, abort: Abort, expect_agent: Callable[[float], None]) -> tuple[Stream, bytes]:
-        def note(level: Level, text: str) -> None:
-            self.emit(Notice(level, printable(f"{host.label}: {text}")))
-
-        spec, python, folder = self.request.spec, self.request.python_on(host), self.request.folder_on(host)
-        startup = bootstrap.Startup(
-            python or self.request.layers.python, python is None, folder, spec.setup, spec.wrap
-        )
-        settings = protocol.Settings(
-            lost_timeout=spec.lost_timeout, window=self._window, sampling=self.request.sampling
-        )
-        stream = self._connector.open_shell(host, abort, note)
-        try:
-            timeout = max(spec.lost_timeout, spec.connect_timeout)
-            # Later than the waits of the start itself, which can say more: for a login shell, and for Python.
-            expect_agent((2 if spec.setup else 1) * (timeout + 3))
-            return stream, bootstrap.start_agent(
-                stream, startup, settings, timeout, functools.partial(note, "warning")
-            )
-        except BaseException:
-            abort.by(None)
-            stream.close()
-            raise
-
-    async def _ask_about_keys(self, dialled: Sequence[Host]) -> list[Host]:
-        """One question for all unknown hosts. Returns those to dial again."""
-        approved = self._connector.known.approved
-        unknown = {
-            host: error
-            for host, error in self.failures(dialled)
-            if isinstance(error, UnknownKey) and error.fingerprint not in approved
-        }
-        if not unknown:
-            return []
-        keys = dict.fromkeys(f"  {printable(error.name)}  {error.fingerprint}" for error in unknown.values())
-        question = "\n".join(["These hosts are not in known_hosts:", *keys, "Trust them and add their keys?"])
-        if not await in_thread(self._connector.prompter.confirm, question):
-            return []
-        approved.update(error.fingerprint for error in unknown.values())
-        return list(unknown)
-
     async def _beat(self) -> None:
         timeout = self.request.spec.lost_timeout
         interval = protocol.beat_interval(timeout)
@@ -235,7 +218,9 @@ class AgentGroup:
             await asyncio.sleep(interval)
             clients = self.alive
             for client in clients:
-                client.send(protocol.Beat(round=number if self.request.sampling else None))
+                client.send(
+                    protocol.Beat(round=number if self.request.sampling else None, stamp=client.beat.stamp)
+                )
                 # Counted in beats, so time that this process spent frozen is not held against the host.
                 client.silence += interval
             before, self.silent = (
@@ -249,7 +234,9 @@ class AgentGroup:
             )
             for client in changed:
                 self._on_news(client, (HostSilent if client in self.silent else HostAnswering)(client.label))
-            stuck = ((client.label, what) for client in clients for what in client.stuck)
+            for client in self.silent - before:
+                self.logins.get_back_to(client)
+            stuck = ((client.label, what) for client in clients for what in client.beat.stuck)
             self.tell(((label, "warning", f"still waiting for {what}") for label, what in stuck), once=True)
             for client in clients:
                 if client.silence > timeout + interval / 2:

@@ -7,7 +7,7 @@ import dataclasses
 import itertools
 import json
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -19,8 +19,18 @@ _BLOCK = 256 * 1024
 _POLL = 0.1
 
 
-def replay(run: StoredRun, console: Console, *, follow: bool, only: int | None = None) -> StoredRun:
-    """Returns the run as it was when the last of its logs had been shown. `only` is an attempt's number."""
+def replay(
+    run: StoredRun,
+    console: Console,
+    *,
+    follow: bool,
+    only: int | None = None,
+    until: Callable[[StoredRun], bool] = lambda _: False,
+) -> StoredRun:
+    """Returns the run as it was when the last of its logs had been shown. `only` is an attempt's number.
+
+    `until` may end the following of a run that is still live.
+    """
     offsets: dict[Path, int] = {}
     current = 0
 
@@ -40,7 +50,12 @@ def replay(run: StoredRun, console: Console, *, follow: bool, only: int | None =
             elif only is None:
                 say_event(event, console)
         show_logs()
-        if not (follow and run.live) or (only is not None and current > only) or console.has_no_reader:
+        if (
+            not (follow and run.live)
+            or (only is not None and current > only)
+            or console.has_no_reader
+            or until(run)
+        ):
             # On a full disk, the events may stop before the logs do.
             while (current := current + 1) < len(run.record["attempts"]):
                 console.flush()

@@ -10,10 +10,12 @@ import contextlib
 import os
 import socket
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 _LONGEST_PATH = 100
+# The socket, or for a supervisor on another host, what opens a line to it.
+Way = Path | Callable[[], socket.socket]
 
 
 @contextlib.contextmanager
@@ -32,15 +34,16 @@ def listening(path: Path) -> Iterator[socket.socket]:
 
 
 @contextlib.contextmanager
-def connected(path: Path, timeout: float | None = None) -> Iterator[socket.socket]:
-    with socket.socket(socket.AF_UNIX) as line:
+def connected(path: Way, timeout: float | None = None) -> Iterator[socket.socket]:
+    with path() if callable(path) else socket.socket(socket.AF_UNIX) as line:
         line.settimeout(timeout)
-        with _short(path) as address:
-            line.connect(address)
+        if not callable(path):
+            with _short(path) as address:
+                line.connect(address)
         yield line
 
 
-def call(path: Path, order: str = "", timeout: float = 10) -> bytes | None:
+def call(path: Way, order: str = "", timeout: float = 10) -> bytes | None:
     """The supervisor's answer, or None if there is no supervisor. With no order, only find out which.
 
     Raises TimeoutError if it is there and does not answer the order.

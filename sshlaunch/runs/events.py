@@ -9,7 +9,10 @@ from typing import Literal, Protocol
 from ..agent.evidence import Evidence
 from ..plan.plan import Plan
 
-Reason = Literal["succeeded", "failed", "stopped", "unreachable", "unfit", "lost", "hung", "internal"]
+# Only an attempt that is not a run's last can be `grown`.
+Reason = Literal[
+    "succeeded", "failed", "stopped", "unreachable", "unfit", "lost", "hung", "internal", "grown"
+]
 Level = Literal["verbose", "info", "warning"]
 # The exit status of the reason `internal`, which sysexits.h calls EX_SOFTWARE.
 INTERNAL_ERROR = 70
@@ -90,6 +93,19 @@ class HostAnswering:
 class ConnectionLost:
     host: str
     why: str
+
+
+@dataclass(frozen=True)
+class ConnectionResumed:
+    host: str
+
+
+@dataclass(frozen=True)
+class Resized:
+    """An elastic job goes from one number of nodes to another."""
+
+    before: int
+    after: int
 
 
 @dataclass(frozen=True)
@@ -195,7 +211,17 @@ class Restarting:
 
 
 # These go into events.jsonl just as they are.
-PlainEvent = HostSilent | HostAnswering | ConnectionLost | HostReplaced | Stalled | Straggling | AtBreakpoint
+PlainEvent = (
+    HostSilent
+    | HostAnswering
+    | ConnectionLost
+    | ConnectionResumed
+    | HostReplaced
+    | Resized
+    | Stalled
+    | Straggling
+    | AtBreakpoint
+)
 Event = (
     StateChanged
     | Progress

@@ -3,20 +3,26 @@
 from __future__ import annotations
 
 import os
+import socket
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+
+from ..agent.hosting import state_folder
 
 
 @dataclass(frozen=True)
 class RunFolder:
     path: Path
+    # For the copy of a live run on another host, while it is kept up to date: opens a line to the supervisor.
+    forward: Callable[[], socket.socket] | None = None
 
     @classmethod
-    def new(cls, log_dir: str | os.PathLike[str] | None) -> RunFolder:
-        """A fresh name. Ids sort by the time at which they were made."""
+    def new(cls, log_dir: str | os.PathLike[str] | None, run_id: str | None = None) -> RunFolder:
+        """By default with a fresh name. Ids sort by the time at which they were made."""
         parent = Path(os.path.abspath(os.path.expanduser(log_dir))) if log_dir else index_folder()
-        return cls(parent / f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(3).hex()}")
+        return cls(parent / (run_id or f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(3).hex()}"))
 
     @property
     def run_id(self) -> str:
@@ -39,6 +45,16 @@ class RunFolder:
         """Not in the folder itself, which --log-dir may put on a file system that holds no sockets."""
         return index_folder().parent / "control" / self.run_id
 
+    @property
+    def access(self) -> Path:
+        """Only for a run that was handed to a host: how to get there."""
+        return self.path / "access.json"
+
+    @property
+    def died(self) -> Path:
+        """Only in a copy. It is there once the run's host has said that the supervisor is dead."""
+        return self.path / "died"
+
     def attempt(self, attempt: int) -> Path:
         return self.path / f"attempt-{attempt}"
 
@@ -51,5 +67,14 @@ class RunFolder:
 
 def index_folder() -> Path:
     """Holds every run of this user: the folder itself, or a link to where --log-dir put it."""
-    state = os.environ.get("XDG_STATE_HOME", "")
-    return Path(state if os.path.isabs(state) else os.path.expanduser("~/.local/state"), "sshlaunch", "runs")
+    return Path(state_folder(), "runs")
+
+
+def handed_folder() -> Path:
+    """For each run that was handed to a host from here, holds its record and events as last seen, and its access."""
+    return Path(state_folder(), "handed")
+
+
+def copies_folder() -> Path:
+    """Holds the copies, with their logs, of runs that live on other hosts."""
+    return Path(state_folder(), "copies")

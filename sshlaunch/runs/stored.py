@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import json
 import os
 import socket
+from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from ..errors import InputError
 from ..textfile import quoted
 from . import control
-from .folder import RunFolder, index_folder
+from .folder import RunFolder, handed_folder, index_folder
 from .recorder import FORMAT
+from .results import RankResult, RunResult
 
 _FIELDS = {
     "run_id", "kind", "program", "args", "hosts", "hostname", "pid", "started", "ended", "state", "reason",
@@ -33,6 +37,33 @@ class StoredRun:
     def live(self) -> bool:
         return self.status in ("running", "elsewhere")
 
+    @property
+    def last_words(self) -> str | None:
+        if self.status == "died":
+            return (
+                f"the supervisor of run {self.folder.run_id} died. Its hosts stop their ranks by themselves"
+            )
+        return self.record["report"] and str(self.record["report"])
+
+    def result(self, returncode_if_live: int = 0) -> RunResult:
+        record, attempts = self.record, self.record["attempts"]
+        log = functools.partial(self.folder.log, len(attempts) - 1)
+        ranks = tuple(
+            RankResult(
+                one["rank"], one["host"], one["returncode"], log(one["rank"], "out"), log(one["rank"], "err")
+            )
+            for one in (attempts[-1]["ranks"] if attempts else ())
+        )
+        culprit = next((one for one in ranks if one.rank == (record.get("culprit") or {}).get("rank")), None)
+        reason, returncode = (
+            ("lost", 255) if self.status == "died" else (record["reason"], record["returncode"])
+        )
+        if self.live:
+            reason, returncode = "running", returncode_if_live
+        return RunResult(
+            self.folder.run_id, returncode, reason, self.folder.path, ranks, culprit, len(attempts)
+        )
+
     def events(self, kind: str) -> list[dict[str, Any]]:
         """Those of one kind. A full disk may have cut the last line short."""
         found = []
@@ -47,7 +78,11 @@ class StoredRun:
         record = _record(folder)
         if record["state"] == "ended":
             return cls(folder, record, record["reason"])
-        if record["hostname"] != socket.gethostname():
+        if folder.died.exists():
+            return cls(folder, record, "died")
+        if folder.forward is not None:
+            return cls(folder, record, "running")
+        if record["hostname"] != socket.gethostname() or folder.access.exists():
             return cls(folder, record, "elsewhere")
         if control.call(folder.control) is not None:
             return cls(folder, record, "running")
@@ -62,17 +97,29 @@ def all_runs() -> list[StoredRun]:
     for name in _ids():
         with contextlib.suppress(InputError):
             runs.append(StoredRun.read(_folder(name)))
+    return latest_first(runs)
+
+
+def latest_first(runs: Sequence[StoredRun]) -> list[StoredRun]:
     return sorted(runs, key=lambda run: run.record["started"], reverse=True)
 
 
+def default_run(runs: Sequence[StoredRun]) -> StoredRun:
+    """The latest job, else the latest `exec`."""
+    return next((run for run in runs if run.record["kind"] == "job"), runs[0])
+
+
 def find_run(name: str | None) -> StoredRun:
-    """By its id, the start of that, or its last part. With no name, the latest job, else the latest `exec`."""
+    """By its id, the start of that, or its last part. With no name, the default."""
     if name is None:
         runs = all_runs()
         if not runs:
             raise InputError(f"there is no run in {index_folder()}. Start one first")
-        return next((run for run in runs if run.record["kind"] == "job"), runs[0])
-    ids = _ids()
+        return default_run(runs)
+    return StoredRun.read(_folder(pick_id(_ids(), name)))
+
+
+def pick_id(ids: Sequence[str], name: str) -> str:
     matches = [other for other in ids if other.startswith(name)] or [
         other for other in ids if other.endswith(f"-{name}")
     ]
@@ -82,20 +129,25 @@ def find_run(name: str | None) -> StoredRun:
         raise InputError(
             f"{quoted(name)} fits {len(matches)} runs, such as {' and '.join(matches[-2:])}. Give more of it"
         )
-    return StoredRun.read(_folder(matches[0]))
+    return matches[0]
 
 
 def _ids() -> list[str]:
+    return sorted({*_listed(index_folder()), *_listed(handed_folder())})
+
+
+def _listed(folder: Path) -> list[str]:
     try:
-        return sorted(os.listdir(index_folder()))
+        return os.listdir(folder)
     except FileNotFoundError:
         return []
     except OSError as error:
-        raise InputError(f"cannot list {index_folder()}: {error.strerror}. Check XDG_STATE_HOME") from None
+        raise InputError(f"cannot list {folder}: {error.strerror}. Check XDG_STATE_HOME") from None
 
 
 def _folder(run_id: str) -> RunFolder:
-    return RunFolder((index_folder() / run_id).resolve())
+    handed = handed_folder() / run_id
+    return RunFolder(handed if handed.exists() else (index_folder() / run_id).resolve())
 
 
 def _record(folder: RunFolder) -> dict[str, Any]:

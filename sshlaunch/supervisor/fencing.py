@@ -15,9 +15,10 @@ from ..runs.events import Notice, Outcome, Problem
 from ..transport.stream import Lost, Offline
 from . import restarts
 from .attempt.state import State
+from .witnesses import Witnesses
 
 
-async def fence(agents: AgentGroup, ended: State, outcome: Outcome) -> None:
+async def fence(agents: AgentGroup, ended: State, outcome: Outcome, witnesses: Witnesses) -> None:
     """Return once every host of the attempt is clean, or has had the time to become so. Raises HostsFailed."""
     if restarts.has_live_survivors(ended):
         raise _not_all_gone(outcome.unclean)
@@ -26,7 +27,9 @@ async def fence(agents: AgentGroup, ended: State, outcome: Outcome) -> None:
         if client.label in ended.terminated:
             client.fail(Lost("its agent was told to end"))
     tasks = [
-        asyncio.ensure_future(_fence_host(agents, old)) for old in clients if old.label in ended.unconfirmed
+        asyncio.ensure_future(_fence_host(agents, old, witnesses))
+        for old in clients
+        if old.label in ended.unconfirmed
     ]
     try:
         await asyncio.gather(*tasks)
@@ -35,11 +38,19 @@ async def fence(agents: AgentGroup, ended: State, outcome: Outcome) -> None:
             task.cancel()
 
 
-async def _fence_host(agents: AgentGroup, old: AgentClient) -> None:
+async def _fence_host(agents: AgentGroup, old: AgentClient, witnesses: Witnesses) -> None:
+    spec = agents.request.spec
+    # Counted from when we gave up: until then it may still have heard us.
+    alone = old.failed_at + restarts.time_to_clean_up_alone(spec.lost_timeout, spec.grace)
+    leased = await witnesses.lease_end(old, refuse=True) + restarts.time_to_stop(spec.grace)
+    with contextlib.suppress(asyncio.TimeoutError):
+        patience = leased - time.monotonic() if leased < alone else None
+        await asyncio.wait_for(_dial_until_clean(agents, old, min(leased + 1, alone)), patience)
+
+
+async def _dial_until_clean(agents: AgentGroup, old: AgentClient, deadline: float) -> None:
     """Dial the host again and again, so that a new agent can end what the old one ran."""
     spec, host = agents.request.spec, old.host
-    # Counted from when we gave up: until then it may still have heard us.
-    deadline = old.failed_at + restarts.time_to_clean_up_alone(spec.lost_timeout, spec.grace)
     pause, announced = 0.5, False
     while True:
         overdue = time.monotonic() >= deadline

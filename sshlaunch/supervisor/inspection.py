@@ -31,7 +31,8 @@ async def ready_hosts(
     agents = supervisor.agents
     failures = agents.failures(hosts)
     clients = [client for client in agents.of(hosts) if client.alive]
-    if agents.request.spec.sync and clients:
+    # A supervisor on a host has no project to ship. The launching machine has done that.
+    if agents.request.spec.sync and clients and agents.listener is None:
         failures += await sync_project(agents, supervisor.snapshot, clients)
     failed = {host for host, _ in failures}
     return [client for client in clients if client.host not in failed], failures

@@ -19,13 +19,16 @@ from ..plan.plan import Plan, make_plan
 from ..remote.client import AgentClient
 from ..remote.failures import fail_on
 from ..remote.group import CALL_LIMIT, AgentGroup
+from ..runs.background import in_thread
 from ..runs.events import Notice, Outcome, Restarting, StateChanged
 from . import restarts
 from .fencing import fence
+from .growth import watch_for_hosts
 from .preload import Preloader
 from .recovery import Restart, place_first
 from .rendezvous import arrange_rendezvous, join_rendezvous
-from .supervisor import Supervisor
+from .supervisor import Aid, Supervisor
+from .witnesses import Witnesses
 
 
 class JobHooks:
@@ -43,36 +46,57 @@ async def run_job(request: JobRequest, hooks: JobHooks, supervisor: Supervisor) 
     preloader = Preloader(request, agents)
     prepare = functools.partial(_prepare, request, supervisor, hooks, preloader)
     placement, facts = await place_first(request, supervisor, preloader.start_early)
-    if spec.max_restarts:
+    if spec.max_restarts or spec.node_range:
         await _warn_of_private_disks(agents, hosts_of(placement)[0], supervisor.run_id)
     plan = await prepare(placement, facts)
     # From here on, nobody may be there to answer.
     supervisor.prompter.mute()
     demoted: dict[Host, str] = {}
-    barred: set[Host] = set()
+    barred: dict[Host, str] = {}
     quick_failures = 0
     while True:
         _announce(request, supervisor, plan)
-        began = time.monotonic()
-        outcome, ended = await supervisor.watch(plan)
-        if outcome.reason == "succeeded" or supervisor.is_ending or plan.attempt == spec.max_restarts:
+        began, used, witnesses = time.monotonic(), _restarts_used(supervisor), Witnesses(agents, plan)
+        idle = [one for one in agents.alive if one.label not in plan.ranks_on and one.host not in barred]
+        can_lose_one = idle or len(plan.nodes) > (request.selection.least or len(plan.nodes))
+        aids: list[Aid] = []
+        # Giving a host up early would only end a job that cannot go on without it.
+        if can_lose_one and used < spec.max_restarts and "lost_timeout" not in spec.given:
+            aids.append(functools.partial(_witness, witnesses, supervisor))
+        if spec.node_range:
+            master = {plan.nodes[0].host: facts[plan.nodes[0].host]}
+            aids.append(functools.partial(watch_for_hosts, request, supervisor, master, barred))
+        outcome, ended = await supervisor.watch(plan, aids)
+
+        if outcome.reason == "grown":
+            if supervisor.is_ending:
+                raise asyncio.CancelledError
+            agents.emit(StateChanged("restart"))
+        elif outcome.reason == "succeeded" or supervisor.is_ending or used == spec.max_restarts:
             await hooks.collect(agents, outcome)
             return outcome
-
-        quick_failures = quick_failures + 1 if time.monotonic() - began < restarts.QUICK else 1
-        # A spare will not fail as broken hardware did, so waiting would be of no use.
-        idle = [one for one in agents.alive if one.label not in plan.ranks_on and one.host not in demoted]
-        can_move = hardware.faulty_hosts(outcome) and idle
-        pause = 0 if can_move else restarts.pause_after(quick_failures)
-        agents.emit(Restarting(outcome))
-        agents.emit(StateChanged("restart"))
-        later = f" in {pause:g} s" if pause else ""
-        agents.emit(Notice("warning", f"restarting{later} ({plan.attempt + 1} of {spec.max_restarts})"))
-        await asyncio.sleep(pause)
-        await fence(agents, ended, outcome)
+        else:
+            quick_failures = quick_failures + 1 if time.monotonic() - began < restarts.QUICK else 1
+            # A spare will not fail as broken hardware did, so waiting would be of no use.
+            can_move = hardware.faulty_hosts(outcome) and any(one.host not in demoted for one in idle)
+            pause = 0 if can_move else restarts.pause_after(quick_failures)
+            agents.emit(Restarting(outcome))
+            agents.emit(StateChanged("restart"))
+            later = f" in {pause:g} s" if pause else ""
+            agents.emit(Notice("warning", f"restarting{later} ({used + 1} of {spec.max_restarts})"))
+            await asyncio.sleep(pause)
+        await fence(agents, ended, outcome, witnesses)
         restart = Restart(request, supervisor, placement, demoted, barred)
         plan = await restart.prepare(ended, prepare)
-        placement = restart.placement
+        placement, facts = restart.placement, restart.facts
+
+
+def _restarts_used(supervisor: Supervisor) -> int:
+    return sum(attempt.reason != "grown" for attempt in supervisor.attempts)
+
+
+async def _witness(witnesses: Witnesses, supervisor: Supervisor, _: object) -> None:
+    await witnesses.watch(await in_thread(lambda: supervisor.certificate))
 
 
 async def _prepare(
@@ -95,7 +119,15 @@ async def _prepare(
         )
     await preloader.await_imports(placement)
     fail_on(agents.failures(hosts))
-    return make_plan(request, placement, facts, rendezvous, supervisor.run_id, len(supervisor.attempts))
+    return make_plan(
+        request,
+        placement,
+        facts,
+        rendezvous,
+        supervisor.run_id,
+        len(supervisor.attempts),
+        _restarts_used(supervisor),
+    )
 
 
 def _announce(request: JobRequest, supervisor: Supervisor, plan: Plan) -> None:

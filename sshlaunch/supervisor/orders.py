@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from ..agent.evidence import Evidence
@@ -20,17 +20,20 @@ async def answer(
     writer: asyncio.StreamWriter,
     driver: Driver | None,
     stop: Callable[[float | None], None],
+    more: Mapping[str, Callable[[str], object]],
 ) -> None:
     """An order is a word and perhaps a number: `stop` and a grace, `debug` and a rank, `stacks` or `top`."""
     try:
         order, _, word = (await reader.readline()).decode().strip().partition(" ")
-        number = float(word) if word else None
+        number = float(word) if word and order not in more else None
     except (OSError, ValueError):
         return
     with contextlib.suppress(OSError):
         if order == "stop":
             stop(number)
             await _send(writer, "stopping")
+        elif order in more:
+            await _send(writer, more[order](word))
         elif order == "stacks":
             await _send(writer, await _stacks(driver) if driver else [])
         elif order == "top":

@@ -10,12 +10,13 @@ from ..errors import SshlaunchError
 from ..hosts import Host, fold
 from ..inputs.launchers import launcher_of
 from ..inputs.request import JobRequest
+from ..inputs.selection import HostSelection
 from ..plan.facts import Facts
 from ..plan.placement import Placement, hosts_of, place, slots_of
 from ..plan.plan import Plan
 from ..remote.client import AgentClient
 from ..remote.failures import Failure, HostsFailed, fail_on
-from ..runs.events import HostReplaced, Notice, Outcome, Problem
+from ..runs.events import HostReplaced, Notice, Outcome, Problem, Resized
 from ..transport.stream import Lost, Unfit
 from . import restarts
 from .attempt.state import State
@@ -32,29 +33,40 @@ Prepare = Callable[[Placement, Mapping[Host, Facts]], Awaitable[Plan]]
 async def place_first(
     request: JobRequest, supervisor: Supervisor, on_connected: Callable[[AgentClient], None]
 ) -> tuple[Placement, dict[Host, Facts]]:
-    """Connect to and check every host. Only a spare may fail."""
-    spares = request.selection.spares
-    await supervisor.agents.connect([*request.pool.hosts, *spares], on_connected)
-    facts, failures = await _check(request, supervisor, [*request.pool.hosts, *spares])
+    """Connect to and check every host."""
+    selection = request.selection
+    await supervisor.agents.connect(selection.everyone, on_connected)
+    facts, failures = await check_hosts(request, supervisor, selection.everyone)
     describe_hosts(supervisor.agents, facts, request.program)
-    fail_on((host, error) for host, error in failures if host not in spares)
-    placement = place(request.selection, facts)
-    unready = {host: _first_line(error) for host, error in failures}
-    for host in spares:
+    fail_unless_enough(selection, failures)
+    unready = {host: first_line(error) for host, error in failures}
+    placement = place(selection, facts, ruled_out=unready)
+    idle = [host for host in selection.everyone if host not in hosts_of(placement)]
+    for host in idle if selection.least is None else ():
         if host not in unready and slots_of(host, facts[host]) < min(node.slots for node in placement):
             unready[host] = "it has fewer slots than any node"
     for host, why in unready.items():
-        supervisor.emit(Notice("warning", f"the spare {host.label} is not ready: {why}"))
-    if ready := [host.label for host in spares if host not in unready]:
+        supervisor.emit(
+            Notice("warning", f"{'the spare ' * (host in selection.spares)}{host.label} is not ready: {why}")
+        )
+    if ready := [host.label for host in idle if host not in unready]:
         supervisor.emit(Notice("info", f"standing by: {fold(ready)}"))
     return placement, facts
+
+
+def fail_unless_enough(selection: HostSelection, failures: Sequence[Failure]) -> None:
+    """A job can start without a spare, and an elastic one without any host beyond its least."""
+    if selection.least is None:
+        fail_on((host, error) for host, error in failures if host not in selection.spares)
+    elif len(selection.everyone) - len(dict(failures)) < selection.least:
+        fail_on(failures)
 
 
 class Restart:
     """The search before one restart. It checks every node, and has `place` fill in for those that fail.
 
-    `demoted` holds the hosts that get a place only if no other can take it, each with the reason. `barred` holds
-    those that may never have one again. Both are kept up to date.
+    `demoted` holds the hosts that get a place only if no other can take it, and `barred` those that may never
+    have one again, each with the reason. Both are kept up to date.
     """
 
     def __init__(
@@ -63,7 +75,7 @@ class Restart:
         supervisor: Supervisor,
         placement: Placement,
         demoted: dict[Host, str],
-        barred: set[Host],
+        barred: dict[Host, str],
     ) -> None:
         self.placement = placement
         self._request = request
@@ -72,7 +84,7 @@ class Restart:
         self._demoted = demoted
         self._barred = barred
         self._first_hosts = hosts_of(placement)
-        self._facts: dict[Host, Facts] = {}
+        self.facts: dict[Host, Facts] = {}
         # Why each is of no use for this restart, as the rest of a sentence that begins with its name.
         self._ruled_out: dict[Host, str] = {}
         self._guesses: dict[str, str] = {}
@@ -82,20 +94,23 @@ class Restart:
         """`ended` is the last attempt, which has been fenced. Raises HostsFailed if a node stays without a host."""
         offender = restarts.repeat_offender(self._supervisor.attempts)
         broken = hardware.faulty_hosts(self._supervisor.attempts[-1])
+        least = self._request.selection.least
         for host in self._first_hosts:
             self._logins[host] += host.label in ended.unconfirmed
             if host.label in ended.done and ended.done[host.label].survivors:
                 # It will never run again, but it holds its GPU.
-                self._barred.add(host)
+                self._barred[host] = "has a process that cannot be killed"
+            elif host.label in broken and least and len(self._first_hosts) - len(broken) >= least:
+                self._barred[host] = "has a hardware fault"
             elif host.label in broken:
                 self._demoted[host] = "has a hardware fault"
             elif host.label == offender:
                 self._demoted[host] = "was the culprit twice running"
-        self._ruled_out = dict.fromkeys(self._barred, "has a process that cannot be killed")
+        self._ruled_out = dict(self._barred)
         while True:
             await self._move_to(await self._find_placement())
             try:
-                plan = await prepare(self.placement, self._facts)
+                plan = await prepare(self.placement, self.facts)
             except HostsFailed as failure:
                 self._blame(failure.outcome.problems)
             else:
@@ -105,19 +120,24 @@ class Restart:
 
     async def _find_placement(self) -> Placement:
         """`place` takes a host that has no facts yet for sound. So check those that it picks, and ask again."""
+        selection = self._request.selection
+        # An elastic job does not wait for hosts that were away already, unless it has too few without them.
+        away = {host for host, _ in self._agents.failures(selection.everyone) if selection.least}
+        away -= set(self._first_hosts)
         while True:
-            found = place(
-                self._request.selection, self._facts, self.placement, self._ruled_out, self._demoted
-            )
+            found = place(selection, self.facts, self.placement, {*self._ruled_out, *away}, self._demoted)
             hosts = hosts_of(found)
             unchecked = [
-                host for host in hosts if host not in self._facts or not self._agents.clients[host].alive
+                host for host in hosts if host not in self.facts or not self._agents.clients[host].alive
             ]
-            if len(hosts) < len(found):
-                raise self._no_spare(found)
-            if not unchecked:
+            if len(hosts) < (selection.least or len(found)):
+                if not away:
+                    raise self._too_few(hosts)
+                away.clear()
+            elif unchecked:
+                await self._check(unchecked)
+            else:
                 return found
-            await self._check(unchecked)
 
     async def _check(self, hosts: list[Host]) -> None:
         # A login that has been tried in this restart is repeated only if it worked and then broke.
@@ -130,17 +150,17 @@ class Restart:
             if self._logins[host] >= _LOGINS:
                 self._rule_out(host, Lost("it keeps losing its connection"))
         await self._connect([host for host in broken if host not in self._ruled_out])
-        facts, failures = await _check(
+        facts, failures = await check_hosts(
             self._request, self._supervisor, [h for h in hosts if h not in self._ruled_out]
         )
-        self._facts |= facts
+        self.facts |= facts
         self._demoted |= {
             host: f"has a sick GPU ({found.gpu_fault})" for host, found in facts.items() if found.gpu_fault
         }
         # A new agent may do better: it runs --setup and --sync again, and looks for room anew.
         again = [host for host in dict(failures) if host in facts and not self._logins[host]]
         for host, error in failures:
-            self._facts.pop(host, None)
+            self.facts.pop(host, None)
             if host not in again and not isinstance(error, Lost):
                 self._rule_out(host, error)
         await self._connect(again)
@@ -157,7 +177,7 @@ class Restart:
         newcomers = [label for label, host in nodes.items() if host not in self._first_hosts]
         for problem in problems:
             label = restarts.at_fault(problem, newcomers, self._guesses)
-            self._ruled_out.setdefault(nodes[label], f"is unfit ({_first_line(problem.text)})")
+            self._ruled_out.setdefault(nodes[label], f"is unfit ({first_line(problem.text)})")
             cleared = [guess for guess, other in self._guesses.items() if other == label]
             self._ruled_out = {
                 host: why for host, why in self._ruled_out.items() if host.label not in cleared
@@ -167,48 +187,51 @@ class Restart:
                 self._guesses[label] = problem.host if label == problem.peer else problem.peer
 
     def _rule_out(self, host: Host, error: SshlaunchError) -> None:
-        why = _first_line(error)
-        if host not in hosts_of(self.placement) and host not in self._ruled_out:
+        why = first_line(error)
+        if (
+            host not in (*hosts_of(self.placement), *self._ruled_out)
+            and self._request.selection.least is None
+        ):
             self._agents.emit(Notice("warning", f"the spare {host.label} is not ready: {why}"))
         self._ruled_out.setdefault(
             host, f"{'is unfit' if isinstance(error, Unfit) else 'stays lost'} ({why})"
         )
 
     async def _move_to(self, placement: Placement) -> None:
-        changes = [
-            (node_rank, old, new)
-            for node_rank, (old, new) in enumerate(
-                zip(hosts_of(self.placement), hosts_of(placement), strict=True)
-            )
-            if old != new
-        ]
-        for node_rank, old, new in changes:
-            why = self._why_not(old)
-            self._agents.emit(HostReplaced(node_rank, old.label, new.label, why))
-            self._agents.emit(
-                Notice("warning", f"{old.label} {why}; {new.label} takes its place as node {node_rank}")
-            )
-            self._demoted[old] = why
+        before, after = hosts_of(self.placement), hosts_of(placement)
+        gone, came = (
+            [host for host in before if host not in after],
+            [host for host in after if host not in before],
+        )
+        for old, new in zip(gone, [*came, *[None] * len(gone)], strict=False):
+            why = self._demoted[old] = self._why_not(old)
+            cure = "the job goes on without it"
+            if new is not None:
+                self._agents.emit(HostReplaced(after.index(new), old.label, new.label, why))
+                cure = f"{new.label} takes its place as node {after.index(new)}"
+            self._agents.emit(Notice("warning", f"{old.label} {why}; {cure}"))
+        if len(before) != len(after):
+            self._agents.emit(Resized(len(before), len(after)))
         self.placement = placement
-        if changes:
-            describe_hosts(
-                self._agents, {host: self._facts[host] for host in hosts_of(placement)}, self._request.program
-            )
-        await self._agents.disconnect(old for _, old, _ in changes if old in self._ruled_out)
+        if came:
+            describe_hosts(self._agents, {host: self.facts[host] for host in after}, self._request.program)
+        await self._agents.disconnect(old for old in gone if old in self._ruled_out)
 
     def _why_not(self, host: Host) -> str:
         return (
             self._ruled_out.get(host) or self._demoted.get(host) or "is unfit (it has fewer GPUs than before)"
         )
 
-    def _no_spare(self, found: Placement) -> HostsFailed:
-        vacated = [old for old, new in zip(hosts_of(self.placement), found, strict=True) if new.host is None]
+    def _too_few(self, found: Sequence[Host]) -> HostsFailed:
+        vacated = [host for host in hosts_of(self.placement) if host not in found]
         problems = tuple(Problem(host.label, self._why_not(host)) for host in vacated)
-        cause = "cannot restart: no spare with enough slots is ready"
+        least = self._request.selection.least
+        why = f"fewer than {least} hosts are ready" if least else "no spare with enough slots is ready"
+        cause = f"cannot restart: {why}"
         return HostsFailed(Outcome("lost", 255, problems=problems, cause=cause))
 
 
-async def _check(
+async def check_hosts(
     request: JobRequest, supervisor: Supervisor, hosts: Sequence[Host]
 ) -> tuple[dict[Host, Facts], list[Failure]]:
     clients, failures = await ready_hosts(supervisor, hosts)
@@ -219,5 +242,5 @@ async def _check(
     return facts, failures + unfit
 
 
-def _first_line(error: object) -> str:
+def first_line(error: object) -> str:
     return str(error).partition("\n")[0]

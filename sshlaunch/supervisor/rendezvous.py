@@ -205,7 +205,7 @@ class _Probe:
 
         async def be_called(client: AgentClient) -> None:
             tried: dict[str, Route] = {}
-            for batch in ([sources[client.host]], addresses.outside(facts[client.host])):
+            for batch in ([sources[client.host]], addresses.outside(client.info)):
                 tried |= await self._call(
                     callers[client], client, [address for address in batch if address not in tried]
                 )

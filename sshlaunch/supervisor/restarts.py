@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping, Sequence
 
 from ..agent.fencing import Answer
+from ..agent.lease import CHECK_INTERVAL, LEASE, majority
 from ..agent.processes import KILL_WAIT
 from ..agent.protocol import beat_interval
 from ..runs.events import Outcome, Problem
 from .attempt.state import State
 
 # An attempt that ends sooner has failed quickly.
-QUICK = 60.0
+QUICK = 30.0
 _LONGEST_PAUSE = 60.0
 
 
@@ -23,6 +24,16 @@ def pause_after(quick_failures: int) -> float:
 def time_to_clean_up_alone(lost_timeout: float, grace: float) -> float:
     """By when an agent that has stopped hearing from us has ended its ranks."""
     return lost_timeout + grace + 2 * beat_interval(lost_timeout) + KILL_WAIT
+
+
+def lease_end(heard_at: float, answered_at: Sequence[float]) -> float:
+    """From when the supervisor last heard a host, and when each witness last answered it. Unknown is infinity."""
+    return max(heard_at, sorted(answered_at, reverse=True)[majority(len(answered_at)) - 1]) + LEASE
+
+
+def time_to_stop(grace: float) -> float:
+    """From the end of a host's lease until its ranks are gone."""
+    return CHECK_INTERVAL + grace + 1 + KILL_WAIT
 
 
 def is_fenced(answer: Answer, *, overdue: bool) -> bool:

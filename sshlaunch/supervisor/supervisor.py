@@ -9,7 +9,8 @@ import functools
 import os
 import signal
 import socket
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from typing import Any
 
 from ..agent import protocol
 from ..errors import SshlaunchError
@@ -21,7 +22,18 @@ from ..remote.client import AgentClient
 from ..remote.failures import HostsFailed
 from ..remote.group import AgentGroup, GroupNews
 from ..runs.background import Background
-from ..runs.events import INTERNAL_ERROR, Bug, ConnectionLost, Emit, HostAnswering, HostSilent, Outcome
+from ..runs.events import (
+    INTERNAL_ERROR,
+    Bug,
+    ConnectionLost,
+    ConnectionResumed,
+    Emit,
+    HostAnswering,
+    HostSilent,
+    Notice,
+    Outcome,
+)
+from ..transport.certificate import new_certificate
 from ..transport.prompts import Prompter
 from ..transport.stream import Lost
 from . import orders
@@ -34,6 +46,8 @@ from .attempt.step import LAST_WORD
 _ECHO = 0.02
 
 Work = Callable[["Supervisor"], Awaitable[Outcome]]
+# Runs beside an attempt, until that ends.
+Aid = Callable[[Driver], Coroutine[Any, Any, None]]
 
 
 class Supervisor:
@@ -57,6 +71,8 @@ class Supervisor:
         self.emit = emit
         self.prompter = prompter
         self.attempts: list[Outcome] = []
+        # Beside the usual orders on the control socket. Each takes the rest of the line, and returns JSON.
+        self.more_orders: dict[str, Callable[[str], object]] = {}
         self.stopped_by: signal.Signals | None = None
         self._request = request
         self._background = background
@@ -70,10 +86,18 @@ class Supervisor:
     def is_ending(self) -> bool:
         return self.stopped_by is not None or self._background.bug.done()
 
+    @property
+    def is_watching(self) -> bool:
+        return bool(self._drivers)
+
     @functools.cached_property
     def snapshot(self) -> Snapshot:
         """The project as `--sync` ships it to every host of this run."""
         return Snapshot(self._request, os.path.dirname(self.log_dir or ""), self.emit, self.prompter)
+
+    @functools.cached_property
+    def certificate(self) -> str:
+        return new_certificate()
 
     def run(self, work: Work, control: socket.socket | None) -> Outcome:
         """Blocks until the run is over and the hosts are clean. Other commands may call on `control`."""
@@ -85,16 +109,24 @@ class Supervisor:
         """Safe from any thread and from a signal handler, at any time."""
         self._post(functools.partial(self._await_echo, number))
 
-    async def watch(self, plan: Plan) -> tuple[Outcome, State]:
+    async def watch(self, plan: Plan, aids: Sequence[Aid] = ()) -> tuple[Outcome, State]:
         """Run an attempt. Meanwhile signals go to its ranks, and at any other time they cancel the work.
 
         Several may run at once on different hosts, as when `check` tests pairs.
         """
         driver = Driver(self.agents, plan, Breakpoints(self.agents, self.prompter, self.run_id))
         self._drivers.append(driver)
-        self.attempts.append(await driver.run())
+        for client in self.agents.alive:
+            self.agents.logins.have_stay(client)
+        # They begin only once the orders to start are out.
+        tasks = [self._background.task("aid", aid(driver)) for aid in aids]
+        outcome = await driver.run()
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+        self.attempts.append(outcome)
         self._drivers.remove(driver)
-        return self.attempts[-1], driver.state
+        return outcome, driver.state
 
     async def _serve(self, work: Work, control: socket.socket | None) -> Outcome:
         self.agents = AgentGroup(self._request, self.emit, self.prompter, self._background, self._on_news)
@@ -134,6 +166,7 @@ class Supervisor:
             writer,
             next(iter(self._drivers), None),
             lambda grace: self._interrupt(Signalled(signal.SIGTERM, grace)),
+            self.more_orders,
         )
         self._background.task("control", answer).add_done_callback(lambda _: writer.close())
 
@@ -141,7 +174,10 @@ class Supervisor:
         if isinstance(news, protocol.Terminated) and self._request.selection.managed:
             self._interrupt(Signalled(signal.SIGTERM))
         driver = next((driver for driver in self._drivers if client.label in driver.state.busy), None)
-        if isinstance(news, ConnectionLost | HostSilent | HostAnswering):
+        if isinstance(news, ConnectionResumed):
+            self.emit(news)
+            self.emit(Notice("info", f"{news.host}: connected again, and nothing was lost"))
+        elif isinstance(news, ConnectionLost | HostSilent | HostAnswering):
             self.emit(news)
             if driver is not None:
                 driver.tell(news)

@@ -8,10 +8,10 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from ..agent import protocol, scratch
+from ..agent import protocol, relay, scratch
 from ..textfile import last_lines
 from . import bundle
-from .stream import AgentBug, Stream, Unfit
+from .stream import AgentBug, NoAgent, Offline, Stream, Unfit
 
 SHELL_READY = b"sshlaunch-shell-ready\n"
 _READ_A_LINE = 'echo sshlaunch-shell-"ready"; IFS= read -r sshlaunch_line; eval "$sshlaunch_line"'
@@ -92,11 +92,16 @@ def start_agent(
     # In an SSH packet of its own, so that Python starts while the agent is still on its way.
     _write(stream, line + b"\n")
     _write(stream, bundle.packed(settings))
+    stay = protocol.Stay(*settings["relay"]) if settings["relay"] else None
     try:
+        if stay:
+            return await_marker(stream, stay.answer.encode(), timeout)
         seen = _await_folder(stream, startup.folder, protocol.warning_time(timeout), timeout, warn)
         return await_marker(stream, protocol.READY, timeout, seen=seen)
     except NoMarker as failure:
         said = _last_words(stream, failure)
+        if stay:
+            raise NoAgent() if relay.NO_AGENT in said else Offline("its agent does not answer") from None
         raise crash_in(said) or Unfit(_explain(startup, failure.ended, said, timeout)) from None
 
 

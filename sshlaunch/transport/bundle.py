@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import functools
 import marshal
+import pkgutil
 import sys
 import threading
 import zlib
-from importlib.machinery import SourceFileLoader
-from pathlib import Path
+from importlib.util import find_spec
+from typing import Any
 
 from .. import agent
 from ..agent.protocol import CRASHED, Settings
@@ -76,12 +77,15 @@ def packed(settings: Settings) -> bytes:
 @functools.cache
 def _modules() -> bytes:
     """With their byte code, so that a host with our version of Python need not compile them."""
-    files = sorted(Path(agent.__file__).parent.glob("*.py"))
-    sources = {file.stem: file.read_text("utf-8") for file in files}
+    # Through their loaders, as a supervisor on a host has them in a zip file.
+    names = {"__init__": agent.__name__}
+    names |= {found.name: f"{agent.__name__}.{found.name}" for found in pkgutil.iter_modules(agent.__path__)}
+    specs: dict[str, Any] = {name: find_spec(full) for name, full in names.items()}
+    sources = {name: spec.loader.get_source(spec.name) for name, spec in specs.items()}
     compiled = {
-        file.stem: marshal.dumps(SourceFileLoader(file.stem, str(file)).get_code(file.stem))
-        for file in files
-        if file.stem not in _SCRIPTS
+        name: marshal.dumps(spec.loader.get_code(spec.name))
+        for name, spec in specs.items()
+        if name not in _SCRIPTS
     }
     # Before a final release, byte code changes without a change of tag.
     version = (sys.implementation.cache_tag, "final") if sys.version_info[3] == "final" else None

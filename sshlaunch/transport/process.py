@@ -23,7 +23,7 @@ class ProcessStream(Stream):
 
     def __init__(self, command: Sequence[str], env: Mapping[str, str] | None, *, is_client: bool) -> None:
         super().__init__()
-        self._is_client = is_client
+        self.is_local = not is_client
         # A socket, because shutdown() wakes a thread that is blocked on it, and closing a pipe does not.
         self._socket, theirs = socket.socketpair()
         with theirs:
@@ -76,7 +76,7 @@ class ProcessStream(Stream):
         self._socket.close()
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(0.2)
-        if self._is_client:
+        if not self.is_local:
             # Also after its own end: a proxy that is stuck does not notice that.
             kill_group(self.pid)
         elif self._process.returncode is None:

@@ -64,6 +64,16 @@ class Prompter:
             return line
         return None
 
+    def learn_from(self, other: Prompter) -> None:
+        """So that no secret is asked for twice."""
+        self._secrets |= other._secrets
+
+    def muted_copy(self) -> Prompter:
+        copy = Prompter(self._hush)
+        copy.learn_from(self)
+        copy.mute()
+        return copy
+
     def mute(self) -> None:
         """Ask nothing more. Answers that were given still serve."""
         self._muted = True

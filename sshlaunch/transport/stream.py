@@ -51,6 +51,14 @@ class Lost(SshlaunchError):
     """The agent was there, and is no longer."""
 
 
+class Broken(Lost):
+    """The connection has ended. The agent may still be there."""
+
+
+class NoAgent(Lost):
+    """A new login has found no agent to go on with."""
+
+
 class AgentBug(Exception):
     """The agent has failed by a fault of ours. The message is its traceback."""
 
@@ -87,6 +95,9 @@ class Abort:
 
 class Stream(abc.ABC):
     """The standard streams of one process. One thread reads, one writes, and any may abort."""
+
+    # Whether the process is on this machine.
+    is_local = False
 
     def __init__(self) -> None:
         self._errors = b""

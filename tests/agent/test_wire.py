@@ -15,7 +15,7 @@ messages = instances(Message)
 
 
 def frame(header):
-    return struct.pack("!II", len(header), 0) + header
+    return struct.pack("!IIQQ", len(header), 0, 0, 0) + header
 
 
 @settings(seeded, max_examples=200)
@@ -23,7 +23,11 @@ def frame(header):
 def test_messages_survive_any_split(sent, size):
     stream = b"".join(map(wire.encode, sent))
     decoder = wire.Decoder(Message)
-    got = [one for start in range(0, len(stream), size) for one in decoder.feed(stream[start : start + size])]
+    got = [
+        one.message
+        for start in range(0, len(stream), size)
+        for one in decoder.feed(stream[start : start + size])
+    ]
     assert got == sent and list(map(type, got)) == list(map(type, sent))
 
 
@@ -32,6 +36,34 @@ def test_messages_survive_any_split(sent, size):
 def test_a_truncated_frame_yields_nothing(message, data):
     stream = wire.encode(message)
     assert wire.Decoder(Message).feed(stream[: data.draw(st.integers(0, len(stream) - 1))]) == []
+
+
+@settings(seeded, max_examples=200)
+@given(
+    st.lists(st.tuples(st.sampled_from(["send", "deliver", "break"]), st.integers(0, 1), st.integers(1, 150)))
+)
+def test_a_link_delivers_each_message_once_and_in_order_however_its_connections_break(steps):
+    links, under_way = [wire.Link(Message), wire.Link(Message)], [b"", b""]
+    sent, got = ([], []), ([], [])
+
+    def deliver(side, size):
+        got[side].extend(
+            one for one in links[1 - side].feed(under_way[side][:size]) if one != protocol.Beat()
+        )
+        under_way[side] = under_way[side][size:]
+
+    for step, side, size in steps:
+        if step == "send":
+            sent[side].append(protocol.Ack(len(sent[side]) + 1))
+            under_way[side] += links[side].encode(sent[side][-1])
+        elif step == "deliver":
+            deliver(side, size)
+        else:
+            under_way = [link.restart() for link in links]
+    for side in (0, 1, 0):
+        under_way[side] += links[side].encode(protocol.Beat())
+        deliver(side, len(under_way[side]))
+    assert got == sent and [link.restart() for link in links] == [b"", b""]
 
 
 @seeded
@@ -43,7 +75,7 @@ def test_any_other_header_is_refused(header):
 
 def test_text_in_place_of_a_frame_is_refused_before_it_is_buffered():
     with pytest.raises(wire.WireError, match="Welcome"):
-        wire.Decoder(Message).feed(b"Welcome to the cluster")
+        wire.Decoder(Message).feed(b"Welcome to the cluster, ann")
 
 
 @pytest.mark.parametrize("header", [b"{", b"[" * 100_000, b"\xff"], ids=range(3))
@@ -71,15 +103,7 @@ def test_a_message_of_another_shape_or_direction_is_refused_without_showing_it(f
     assert "secret" not in str(caught.value)
 
 
-FUNCTIONS = [
-    *serve.FUNCTIONS,
-    serve.Agent.examine,
-    serve.Agent.measure,
-    serve.Agent.step_length,
-    serve.Agent.count_collectives,
-    serve.Agent.preload,
-    serve.Agent.await_preload,
-]
+FUNCTIONS = [*serve.FUNCTIONS, *serve.METHODS]
 
 
 def test_no_two_functions_share_a_name():
@@ -92,7 +116,7 @@ def test_no_two_functions_share_a_name():
 def test_whatever_a_function_of_the_agent_returns_survives_the_wire(function, data):
     hints = typing.get_type_hints(function)
     value = data.draw(instances(hints["return"]))
-    [reply] = wire.Decoder(protocol.FromAgent).feed(wire.encode(protocol.Reply(0, value)))
+    [(reply, _, _)] = wire.Decoder(protocol.FromAgent).feed(wire.encode(protocol.Reply(0, value)))
     assert codec.from_json(hints["return"], reply.value) == value
     assert [name for name in inspect.signature(function).parameters if hints.get(name) is bytes] in (
         [],

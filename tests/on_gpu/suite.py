@@ -143,7 +143,7 @@ class OnGpus(unittest.TestCase):
         with self.job("--stall-timeout", "10") as job:
             (self.folder / "fault").write_text("stick")
         self.assertEqual(job.returncode, 124)
-        self.assertRegex(self.console, r"(?s)sshlaunch: [^\n]*rank 1 on .*stand_still")
+        self.assertRegex(self.console, r"rank 1 on \S+ did not arrive; it was in stand_still")
 
     def test_a_rank_that_exits(self):
         with self.job() as job:

@@ -96,13 +96,13 @@ class NetworkHost(Host):
         file.write_text(f"{megabits}\n")
         self.run(["mount", "--bind", file, f"/sys/class/net/{interface}/speed"])
 
-    def drop_packets(self):
-        """Lose all TCP and UDP to and from the host, without a word to either side."""
+    def drop_packets(self, ways=("iifname", "oifname"), only=""):
+        """Lose all TCP and UDP from and to the host, without a word to either side.
+
+        One of the `ways` makes the cut one-way. `only` is a further condition, in nft's words.
+        """
         # On the bridge, because a host's own filter would report each loss to the sender.
-        rules = [
-            f"{way} {self.switch_port} meta l4proto {{ tcp, udp }} counter drop"
-            for way in ("iifname", "oifname")
-        ]
+        rules = [f"{way} {self.switch_port} {only} meta l4proto {{ tcp, udp }} counter drop" for way in ways]
         self._filter(self.switch_pid, "bridge", "forward", rules)
 
     def dropped(self):
@@ -114,6 +114,14 @@ class NetworkHost(Host):
         """Lose all TCP to the host once it has been sent that many bytes."""
         rule = f"oifname {self.switch_port} meta l4proto tcp quota over {size} bytes drop"
         self._filter(self.switch_pid, "bridge", "forward", [rule])
+
+    def reset_connections_to(self, other):
+        """Have the host's next packet on each connection to another answered with a reset, as a firewall may do."""
+        listing = self.run(["ss", "-Htn", "dst", other.address]).stdout
+        ports = [line.split()[3].rpartition(":")[2] for line in listing.splitlines()]
+        assert ports
+        rule = f"ip saddr {self.address} tcp sport {{ {', '.join(ports)} }} reject with tcp reset"
+        other._filter(other._keeper_pid, "inet", "input", [rule])
 
     def firewall(self, only="iifname != lo"):
         """Drop new incoming TCP connections, except to SSH. `only` is a condition in nft's words."""
@@ -200,6 +208,13 @@ class Network(HostGroup):
         self._write_etc_hosts()
         self.register(host, host.address, host.port, slots, lines(ssh_options))
         return host
+
+    def unplug_launcher(self):
+        """As when a laptop sleeps: nobody is told."""
+        _configure(self._switch.pid, "ip", "link set port1 nomaster")
+
+    def plug_launcher(self):
+        _configure(self._switch.pid, "ip", "link set port1 master switch")
 
     def add_second_network(self, interfaces):
         """Join hosts by a bridge that the launcher is not on. `interfaces` names each one's card, at 10.88.0.x."""

@@ -7,6 +7,8 @@ from pathlib import Path
 
 import psutil
 
+from support.waiting import wait_for
+
 LAUNCHERS = ["torchrun", "direct"]
 DIRECT = ("--launcher", "direct")
 # The `env` of a launch that imports torch or runs torchrun. Not where the variables or Python's exit are the point,
@@ -26,6 +28,29 @@ FAMILY = """
         time.sleep(0.02)
 """
 
+# Counts aloud, and holds a lock that no other attempt may share. The files `finish` and `fail-RANK` end it.
+COUNTER = """
+    import fcntl, itertools, os, signal, sys, time
+    lock = open("lock" + os.environ["RANK"], "w")
+    try:
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError:
+        open("overlap", "w")
+    signal.signal(signal.SIGTERM, signal.SIG_IGN if "STUBBORN" in os.environ else signal.SIG_DFL)
+    print("ready", os.getpid())
+    for step in itertools.count():
+        print("step", step, "." * int(os.environ.get("WIDTH", 0)))
+        with open("count" + os.environ["RANK"], "a") as count:
+            count.write(".")
+        if os.path.exists("finish"):
+            break
+        if os.path.exists(failure := "fail-" + os.environ["RANK"]):
+            os.remove(failure)
+            raise ValueError("bad batch")
+        time.sleep(0.05)
+    print("last", step)
+"""
+
 # Writes one line of JSON with what the script was given.
 REPORT = """
     import json, os, sys
@@ -42,6 +67,20 @@ def ready(run, ranks):
 def lines_of(run, rank):
     """What one rank wrote to the console's standard output, without the prefix."""
     return re.findall(rf"^\[\S+:{rank}\] (.*)$", run.out, re.MULTILINE)
+
+
+def counted_exactly(lines):
+    """Whether these are all that one rank of COUNTER wrote up to its `finish`, each once and in order."""
+    _, *steps, last = (line.split()[:2] for line in lines)
+    return last[0] == "last" and steps == [["step", str(step)] for step in range(int(last[1]) + 1)]
+
+
+def await_steps(folder, rank, more):
+    """Wait until a rank of COUNTER has taken so many more steps, whether or not anybody hears of them."""
+    path = folder / f"count{rank}"
+    wait_for(path.exists, 90)
+    goal = path.stat().st_size + more
+    wait_for(lambda: path.stat().st_size >= goal, 60 + more / 10)
 
 
 def reports(run):

@@ -101,6 +101,13 @@ class Hung:
 
 
 @dataclass(frozen=True)
+class Grow:
+    """More hosts are ready for an elastic job."""
+
+    cause: str
+
+
+@dataclass(frozen=True)
 class Examined:
     evidence: Mapping[int, Evidence]
 
@@ -139,6 +146,7 @@ Input = (
     Heard
     | Signalled
     | Hung
+    | Grow
     | Examined
     | TimedOut
     | events.ConnectionLost

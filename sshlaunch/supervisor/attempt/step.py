@@ -23,6 +23,7 @@ from .state import (
     Disconnect,
     Examine,
     Examined,
+    Grow,
     Heard,
     Hung,
     Input,
@@ -130,7 +131,7 @@ def _orders_on_entering(state: State) -> list[Order]:
         case Phase.STOPPING:
             assert trigger is not None
             notice = Notice("info", f"{trigger.cause}: stopping; ranks have {_time_to_exit(state)}")
-            announce = notice if trigger.reason == "stopped" else SetTimer(Timer.ANNOUNCE, 1)
+            announce = notice if trigger.reason in ("stopped", "grown") else SetTimer(Timer.ANNOUNCE, 1)
             return [StateChanged("stop"), *_stop_orders(state), announce]
         case Phase.CLEANING:
             deadline = [] if trigger else [SetTimer(Timer.GRACE, state.grace + KILL_WAIT)]
@@ -151,6 +152,8 @@ def _learn(state: State, happened: Input) -> Step:
             return _on_timeout(state, timer)
         case Hung(cause) if state.phase is Phase.RUNNING:
             return _stop_for(state, Trigger("hung", cause)), []
+        case Grow(cause) if state.phase is Phase.RUNNING and not state.exits:
+            return _stop_for(state, Trigger("grown", cause)), []
         case Examined(evidence) if state.phase is Phase.EXAMINING:
             return replace(state, evidence=evidence), []
         case events.ConnectionLost(host, why) if host in state.busy:
@@ -193,6 +196,8 @@ def _hear(state: State, host: str, message: protocol.AttemptNews | protocol.Term
             how = f"exit code {code}\n{said}".strip() if code >= 0 else signal_name(-code)
             reason: Reason = "unfit" if code >= 0 and state.awaited & state.plan.ranks_on[host] else "lost"
             return _host_failed(state, host, reason, f"torchrun ended with {how}"), []
+        case protocol.CutOff():
+            return _host_failed(state, host, "lost", "it was cut off for a while, and stopped its ranks"), []
         case protocol.Terminated():
             return _host_failed(state, host, "lost", "its agent was told to end"), []
 
@@ -232,7 +237,7 @@ def _on_timeout(state: State, timer: Timer) -> Step:
     if (
         timer is Timer.ANNOUNCE
         and state.trigger
-        and state.trigger.reason != "stopped"
+        and state.trigger.reason not in ("stopped", "grown")
         and not was_terminated(state)
     ):
         return state, [

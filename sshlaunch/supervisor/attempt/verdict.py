@@ -59,6 +59,8 @@ def _verdict(state: State) -> Outcome:
             )
         case "internal":
             return Outcome("internal", INTERNAL_ERROR, cause=trigger.cause)
+        case "grown":
+            return Outcome("grown", 128 + SIGTERM, cause=trigger.cause)
         case "lost" | "unfit":
             return Outcome(trigger.reason, 255, problems=problems, cause=trigger.cause)
     is_hang = trigger.reason == "hung"

@@ -1,0 +1,177 @@
+"""Finding the runs that a command means: here, or on the hosts that they were handed to."""
+
+from __future__ import annotations
+
+import concurrent.futures
+import contextlib
+import dataclasses
+import sys
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from ..errors import InputError, SshlaunchError
+from ..runs.folder import RunFolder, copies_folder
+from ..runs.stored import StoredRun, all_runs, default_run, find_run, latest_first, pick_id
+from ..textfile import printable
+
+if TYPE_CHECKING:
+    from ..handover.visit import Access, Visit
+
+# `ps` must not hang on a host that is away.
+_BRIEF = 3
+
+
+def run_name(words: list[str]) -> str | None:
+    if len(words) > 1:
+        raise InputError(f"expected one run at most, got {len(words)}. `sshlaunch ps` lists yours")
+    if words == [""]:
+        raise InputError("the run's id is empty. `sshlaunch ps` lists yours")
+    return words[0] if words else None
+
+
+@contextlib.contextmanager
+def listed(values: Mapping[str, Any], name: str | None = None) -> Iterator[list[StoredRun]]:
+    """All runs or the named one, as they are now, the latest first. A host that is away costs a warning."""
+    with contextlib.ExitStack() as cleanup:
+        if "supervisor" in values:
+            yield _runs_on(_visit(_named(values), cleanup), name, cleanup)
+            return
+        runs = all_runs() if name is None else [find_run(name)]
+        away: dict[str, list[StoredRun]] = {}
+        for run in runs:
+            if run.live and run.folder.access.exists():
+                away.setdefault(repr(dataclasses.replace(_access(run.folder), hosts=())), []).append(run)
+        with concurrent.futures.ThreadPoolExecutor(32) as threads:
+            fresh = {
+                run.folder.run_id: run for some in threads.map(_refreshed, away.values()) for run in some
+            }
+        yield [fresh.get(run.folder.run_id, run) for run in runs]
+
+
+@contextlib.contextmanager
+def located(
+    values: Mapping[str, Any], name: str | None, *, logs: bool = False, follow: bool = False
+) -> Iterator[StoredRun]:
+    """One run. If it is on a host, its folder is a copy that stays up to date during the block."""
+    run = None if "supervisor" in values else find_run(name)
+    if run is not None and not (run.folder.access.exists() and (run.live or logs)):
+        yield run
+        return
+    from ..handover.copy import Copy
+    from ..handover.follow import following
+
+    saved = None
+    if run is not None and logs:
+        with contextlib.suppress(InputError):
+            saved = StoredRun.read(RunFolder(copies_folder() / run.folder.run_id))
+    if saved is not None and saved.record["state"] == "ended":
+        yield saved
+        return
+    with contextlib.ExitStack() as cleanup:
+        trouble = None
+        if run is None:
+            visit = _visit(_named(values), cleanup)
+            run = default_run(_runs_on(visit, name, cleanup) or _none_on(visit))
+        else:
+            visit = _visit(_access(run.folder), cleanup, connect=False)
+        copy = Copy(visit, run.folder.run_id, None if logs else run.folder.path)
+        try:
+            if "supervisor" not in values:
+                visit.wait(visit.connect)
+            run = copy.update()
+        except SshlaunchError as error:
+            if saved is None:
+                raise InputError(_cannot_reach(visit.label, error)) from None
+            _say(f"warning: {_cannot_reach(visit.label, error)}. These are the logs as they were last seen")
+            run, trouble = StoredRun.read(copy.folder), error
+        if run.status == "running" and follow:
+            cleanup.enter_context(following(visit, copy, _say, trouble))
+        elif run.status == "running" and not logs:
+            cleanup.callback(copy.close)
+            copy.keep_up(_say)
+        yield run
+
+
+def _named(values: Mapping[str, Any]) -> Access:
+    from ..handover.visit import Access
+    from ..inputs.selection import supervisor_host
+    from ..inputs.spec import ClusterSpec
+
+    spec = ClusterSpec(**{key: value for key, value in values.items() if key in ClusterSpec.options()})
+    if values["supervisor"] == "first":
+        raise InputError(
+            "--supervisor first is for starting a run. Here, give that host's name, or leave it out"
+        )
+    return Access.of(supervisor_host(values["supervisor"]), spec)
+
+
+def _access(folder: RunFolder) -> Access:
+    from ..handover.visit import Access
+
+    return Access.read(folder)
+
+
+def _visit(access: Access, cleanup: contextlib.ExitStack, *, connect: bool = True, **options: Any) -> Visit:
+    from ..handover.visit import Visit
+    from ..transport.prompts import Prompter
+
+    visit = Visit(access, Prompter(contextlib.nullcontext), **options)
+    cleanup.callback(visit.close)
+    try:
+        if connect:
+            visit.wait(visit.connect)
+    except SshlaunchError as error:
+        raise InputError(_cannot_reach(visit.label, error)) from None
+    return visit
+
+
+def _runs_on(visit: Visit, name: str | None, cleanup: contextlib.ExitStack) -> list[StoredRun]:
+    from ..agent import hosting
+    from ..handover.copy import RUN_ID, Copy
+
+    parent = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="sshlaunch-")))
+    ids = list(filter(RUN_ID.fullmatch, visit.call(hosting.list_runs)))
+
+    def fetch(run_id: str) -> StoredRun | None:
+        with contextlib.suppress(SshlaunchError):
+            return Copy(visit, run_id, parent / run_id).update()
+        return None
+
+    with concurrent.futures.ThreadPoolExecutor(16) as threads:
+        return latest_first(
+            [*filter(None, threads.map(fetch, ids if name is None else [pick_id(ids, name)]))]
+        )
+
+
+def _none_on(visit: Visit) -> Sequence[StoredRun]:
+    raise InputError(f"there is no run on {visit.label}. Check the host, and the user that you log in as")
+
+
+def _refreshed(runs: Sequence[StoredRun]) -> list[StoredRun]:
+    """They are all on one host."""
+    from ..handover.copy import Copy
+
+    found = []
+    with contextlib.ExitStack() as cleanup:
+        try:
+            visit = _visit(_access(runs[0].folder), cleanup, connect_timeout=_BRIEF)
+        except InputError as error:
+            _say(f"warning: {error}")
+            return []
+        for run in runs:
+            try:
+                found.append(Copy(visit, run.folder.run_id, run.folder.path).update())
+            except (SshlaunchError, OSError) as error:
+                _say(f"warning: cannot read run {run.folder.run_id} on {visit.label}: {error}")
+    return found
+
+
+def _cannot_reach(label: str, error: Exception) -> str:
+    why = str(error).partition("\n")[0].rstrip(".")
+    return f"cannot reach {label}, the supervisor's host: {why}"
+
+
+def _say(text: str) -> None:
+    print(f"sshlaunch: {printable(text)}", file=sys.stderr, flush=True)

@@ -1,0 +1,151 @@
+"""Starting a supervisor on a host, and sending it its agents. launch/hosted.py is what runs there."""
+
+from __future__ import annotations
+
+import dataclasses
+import io
+import json
+import zipfile
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ..agent import codec, hosting, protocol
+from ..agent.serve import Agent
+from ..errors import InputError
+from ..hosts import Host
+from ..inputs.request import JobRequest
+from ..plan import addresses
+from ..remote.client import AgentClient
+from ..remote.failures import Failure
+from ..remote.group import CALL_LIMIT, AgentGroup
+from ..runs import control
+from ..textfile import last_lines
+from ..transport.stream import Lost, Offline, Unfit
+from .copy import Copy
+from .visit import Agents, Visit
+
+# What the hosted supervisor's first words begin with, if it is up or has refused its input.
+STARTED, REFUSED = "port ", "refused: "
+_PACKAGE = Path(__file__).parents[1]
+_NOT_NEEDED = ("cli", "distrib", "testing")
+
+
+@dataclass(frozen=True)
+class Orders:
+    request: JobRequest
+    about: Mapping[str, Any]
+    run_id: str
+    certificate: str
+
+
+@dataclass(frozen=True)
+class Invitation:
+    """What an agent needs in order to serve the supervisor."""
+
+    port: int
+    certificate: str
+    settings: protocol.Settings
+
+
+@dataclass(frozen=True)
+class Absent:
+    """The hosts that have no agent, each with its label, its interpreter and its folder, and how to start one."""
+
+    invitation: Invitation
+    hosts: tuple[tuple[str, str | None, str], ...]
+    setup: str | None
+    wrap: str | None
+
+
+def start_supervisor(visit: Visit, orders: Orders, pythons: Sequence[str]) -> int:
+    """Returns the port on which it waits for agents."""
+    package = _zipped()
+    data = package + json.dumps(codec.to_json(orders)).encode()
+    said = visit.call(hosting.start_supervisor, pythons=pythons, package_size=len(package), data=data)
+    last = said.strip().rpartition("\n")[2]
+    if last.startswith(REFUSED):
+        raise InputError(f"on {visit.label}: {last.removeprefix(REFUSED)}")
+    if not last.startswith(STARTED):
+        raise Unfit(f"the supervisor did not start\n{last_lines(said)}".strip())
+    return int(last.removeprefix(STARTED))
+
+
+async def send_agents(
+    agents: AgentGroup, clients: Sequence[AgentClient], visit: Visit, invitation: Invitation
+) -> list[Failure]:
+    """Each goes once its connection ends. Returns those that cannot."""
+
+    async def send(client: AgentClient) -> None:
+        if client.host in agents.logins.local:
+            raise Unfit(
+                "it is this machine, which therefore cannot go away. Use --detach instead of --supervisor"
+            )
+        await client.call(
+            Agent.go_home,
+            label=client.label,
+            addresses=addresses.to_try(visit.client.info),
+            port=invitation.port,
+            pem=invitation.certificate,
+            settings=invitation.settings,
+        )
+
+    return (await agents.each("handing over", clients, send, CALL_LIMIT))[1]
+
+
+class Rejoiner:
+    """Gives new agents to hosts that have lost theirs, as after a reboot."""
+
+    def __init__(self, visit: Visit, copy: Copy) -> None:
+        self._visit = visit
+        self._copy = copy
+        # Only this machine's own record says where we log in. A host that has refused us is taken out.
+        self._hosts = {host.label: host for host in visit.access.hosts}
+        self._agents: Agents | None = None
+
+    def look(self) -> list[str]:
+        """Returns the labels of those that have been given one. Raises SshlaunchError."""
+        assert self._copy.folder.forward is not None
+        answer = control.call(self._copy.folder.forward, "absent")
+        absent: Absent | None = codec.from_json(Absent | None, json.loads(answer or "null"))
+        hosts = [
+            dataclasses.replace(self._hosts[label], python=python, workdir=folder)
+            for label, python, folder in (absent.hosts if absent else ())
+            if label in self._hosts
+        ]
+        if not (absent and hosts):
+            return []
+        timeout = absent.invitation.settings["lost_timeout"]
+        request = self._visit.access.request(
+            hosts, setup=absent.setup, wrap=absent.wrap, lost_timeout=timeout
+        )
+        agents = self._agents = Agents(request, self._visit.group.logins.prompter.muted_copy())
+        try:
+            return agents.wait(lambda: self._send(agents.group, hosts, absent.invitation))
+        finally:
+            agents.close()
+
+    def interrupt(self) -> None:
+        if self._agents is not None:
+            self._agents.close()
+
+    async def _send(self, group: AgentGroup, hosts: Sequence[Host], invitation: Invitation) -> list[str]:
+        await group.connect(hosts)
+        failures = dict(
+            group.failures(hosts) + await send_agents(group, group.alive, self._visit, invitation)
+        )
+        for host, error in failures.items():
+            if not isinstance(error, Offline | Lost):
+                del self._hosts[host.label]
+        await group.disconnect(hosts)
+        return [host.label for host in hosts if host not in failures]
+
+
+def _zipped() -> bytes:
+    data = io.BytesIO()
+    with zipfile.ZipFile(data, "w", zipfile.ZIP_DEFLATED) as archive:
+        for path in sorted(_PACKAGE.rglob("*.py")):
+            if path.relative_to(_PACKAGE).parts[0] not in _NOT_NEEDED:
+                archive.writestr(f"sshlaunch/{path.relative_to(_PACKAGE)}", path.read_bytes())
+    return data.getvalue()

@@ -1,0 +1,194 @@
+"""A run that this process hands to a host, and then only follows."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import dataclasses
+import json
+import os
+import queue
+import signal
+import threading
+import time
+from collections.abc import Mapping
+from typing import Any
+
+from ..errors import SshlaunchError
+from ..handover.copy import Copy
+from ..handover.follow import following
+from ..handover.send import Invitation, Orders, send_agents, start_supervisor
+from ..handover.visit import Access, Visit, without_agent_forwarding
+from ..inputs.request import JobRequest
+from ..remote.failures import fail_on
+from ..report.console import Console, Style
+from ..report.replay import replay
+from ..runs import control
+from ..runs.background import in_thread
+from ..runs.events import Notice, Outcome
+from ..runs.folder import RunFolder, handed_folder
+from ..runs.results import RunResult
+from ..runs.stored import StoredRun
+from ..supervisor.inspection import ready_hosts
+from ..supervisor.recovery import fail_unless_enough, first_line
+from ..supervisor.supervisor import Supervisor
+from ..transport.prompts import Prompter
+from . import signals
+from .run import Run
+
+# A closed terminal or a machine that shuts down sends these. The run was handed over so as to outlive both.
+_LEAVING = (signal.SIGHUP, signal.SIGTERM)
+
+
+class HandedRun:
+    """It stands in for a Run. With `until_up`, it follows only until the ranks have started."""
+
+    def __init__(self, request: JobRequest, about: Mapping[str, Any], *, until_up: bool) -> None:
+        assert request.selection.supervisor is not None
+        self.folder = RunFolder.new(None)
+        self.summary = ""
+        self._request, self._about, self._until_up = request, about, until_up
+        access = Access.of(request.selection.supervisor, request.spec, request.selection.everyone)
+        self._visit = Visit(access, Prompter(contextlib.nullcontext))
+        self._copy = Copy(self._visit, self.folder.run_id)
+        self._is_handed = False
+        self._to_send: queue.SimpleQueue[signal.Signals] = queue.SimpleQueue()
+        self._left_by: signal.Signals | None = None
+        self._result: RunResult | None = None
+        self._error: Exception | None = None
+        self._over = threading.Event()
+        local = dataclasses.replace(request, spec=without_agent_forwarding(request.spec))
+        self._local = Run(local, self._hand_over, None, run_id=self.folder.run_id)
+        self._thread = threading.Thread(target=self._conduct, name="sshlaunch-follow", daemon=True)
+        self._thread.start()
+
+    @property
+    def over(self) -> bool:
+        return self._over.is_set()
+
+    def deliver(self, number: signal.Signals) -> None:
+        if number != signal.SIGTSTP:
+            self._to_send.put(number)
+        if not self._is_handed:
+            self._local.deliver(number)
+        elif number == signal.SIGTSTP:
+            os.kill(os.getpid(), signal.SIGSTOP)
+
+    def wait(self, timeout: float | None = None) -> list[signal.Signals]:
+        def on_signal(number: signal.Signals) -> None:
+            if self._is_handed and number in _LEAVING:
+                self._left_by = number
+            else:
+                self.deliver(number)
+
+        return signals.wait(self._over, self._thread, on_signal, timeout)
+
+    def result(self) -> RunResult:
+        if self._error is not None:
+            raise self._error
+        return self._result or self._local.result()
+
+    async def _hand_over(self, supervisor: Supervisor) -> Outcome:
+        agents, selection, visit = supervisor.agents, self._request.selection, self._visit
+        try:
+            await asyncio.wrap_future(visit.start(visit.connect))
+        except SshlaunchError as error:
+            fail_on([(visit.access.host, error)])
+        supervisor.prompter.learn_from(visit.group.logins.prompter)
+        await agents.connect(selection.everyone)
+        clients, failures = await ready_hosts(supervisor, selection.everyone)
+        fail_unless_enough(selection, failures)
+        # The job's own Python may be newer than the one that a plain login finds.
+        pythons = [one.info.python for one in clients if one.label == visit.label]
+        about = {**self._about, "supervisor": visit.label}
+        request = dataclasses.replace(self._request, notes=())
+        orders = Orders(request, about, supervisor.run_id, supervisor.certificate)
+        try:
+            port = await in_thread(start_supervisor, visit, orders, pythons)
+            invitation = Invitation(port, orders.certificate, agents.logins.settings)
+            failures += await send_agents(agents, clients, visit, invitation)
+            fail_unless_enough(selection, failures)
+            await in_thread(self._put_on_record)
+            sent = {one.label: one.info.hostname for one in clients if one.host not in dict(failures)}
+            await in_thread(self._order, f"begin {json.dumps(sent)}")
+        except SshlaunchError as error:
+            fail_on([(visit.access.host, error)])
+        self._is_handed = True
+        for host, why in failures:
+            agents.emit(Notice("warning", f"{host.label} has not been handed over: {first_line(why)}"))
+        # They do not hang up, as they live on.
+        await agents.disconnect(selection.everyone, 0.5)
+        return Outcome("succeeded", 0)
+
+    def _put_on_record(self) -> None:
+        """Before the run begins, or `stop` might never find it."""
+        handed = RunFolder(handed_folder() / self.folder.run_id)
+        try:
+            os.makedirs(handed.path, 0o700)
+            self._visit.access.write(handed)
+            self._copy.update()
+        except OSError as error:
+            raise SshlaunchError(
+                f"cannot write to {handed.path}: {error.strerror}. Make room there, or set XDG_STATE_HOME"
+            ) from None
+
+    def _order(self, order: str) -> None:
+        assert self._copy.folder.forward is not None
+        try:
+            control.call(self._copy.folder.forward, order)
+        except TimeoutError:
+            raise SshlaunchError(f"the supervisor on {self._visit.label} does not answer") from None
+
+    def _conduct(self) -> None:
+        try:
+            self._local.wait()
+            if self._is_handed:
+                self._follow()
+            else:
+                self.summary = self._local.summary
+                with contextlib.suppress(SshlaunchError, KeyError):
+                    self._order("stop")
+        except Exception as error:
+            self._error = error
+        finally:
+            self._copy.close()
+            self._over.set()
+
+    def _follow(self) -> None:
+        spec, label = self._request.spec, self._visit.label
+        style = Style(frozenset() if self._until_up else self._request.shown_ranks)
+        console = Console(style, self._visit.background, quiet=spec.quiet, verbose=spec.verbose)
+
+        def is_done(run: StoredRun) -> bool:
+            while not self._to_send.empty():
+                number = self._to_send.get()
+                try:
+                    self._order(f"signal {number.name}")
+                except SshlaunchError as error:
+                    console.say(f"warning: could not pass {number.name} on: {error}")
+                    self._left_by = number if number in signals.STOPPING else None
+                if number in signals.STOPPING:
+                    self._until_up = False
+            return self._left_by is not None or (self._until_up and _has_been_up(run))
+
+        last_words = ""
+        try:
+            with following(self._visit, self._copy, console.say):
+                run = replay(StoredRun.read(self._copy.folder), console, follow=True, until=is_done)
+                # Whoever read our output may have gone, and the run is still ours to wait for.
+                while run.live and not is_done(run):
+                    time.sleep(0.1)
+                    run = StoredRun.read(run.folder)
+            last_words = self.summary = run.last_words or ""
+            self._result = run.result(128 + self._left_by if self._left_by else 0)
+            if run.live:
+                last_words = (
+                    f"the run goes on, supervised on {label}, and this machine may go offline.\n"
+                    f"  `sshlaunch logs -f` follows it, and `sshlaunch stop` ends it."
+                )
+        finally:
+            console.close(lambda: console.say(last_words) if last_words else None)
+
+
+def _has_been_up(run: StoredRun) -> bool:
+    return any(event["state"] == "watch" for event in run.events("state"))

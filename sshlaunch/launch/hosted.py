@@ -1,0 +1,91 @@
+"""A supervisor on a host, under --supervisor. It has nothing but the standard library, and no terminal."""
+
+from __future__ import annotations
+
+import asyncio
+import dataclasses
+import functools
+import json
+import os
+import signal
+import socket
+import sys
+
+from ..agent import codec, network
+from ..errors import SshlaunchError
+from ..handover.send import REFUSED, STARTED, Absent, Invitation, Orders
+from ..remote.listener import Listener
+from ..report.console import Style
+from ..runs.events import Outcome
+from ..runs.folder import RunFolder
+from ..supervisor.job import JobHooks, run_job
+from ..supervisor.supervisor import Supervisor
+from .run import Run
+
+# For the launching machine to find out which agents can reach us.
+_PATIENCE = 300
+
+
+def main() -> None:
+    """Reads its orders, says one line, and lets go of its streams."""
+    orders: Orders = codec.from_json(Orders, json.load(sys.stdin))
+    # The files that those name are the launching machine's.
+    own_ssh = dict.fromkeys(("ssh_config", "ssh_key", "ssh_option"))
+    request = dataclasses.replace(
+        orders.request, spec=orders.request.spec.replace(transport="openssh", **own_ssh)
+    )
+    os.environ.pop("SSH_AUTH_SOCK", None)
+    os.chdir(os.path.expanduser("~") if os.path.isdir(os.path.expanduser("~")) else "/")
+    starter = os.dup(1)
+    with open(os.devnull, "r+b") as null:
+        for fd in (0, 1, 2):
+            os.dup2(null.fileno(), fd)
+    with open(starter, "w") as answer:
+        try:
+            port = network.bind(0)
+            port.listen(socket.SOMAXCONN)
+            about = {**orders.about, "log_dir": str(RunFolder.new(request.spec.log_dir, orders.run_id).path)}
+            work = functools.partial(_supervise, dataclasses.replace(orders, request=request), port)
+            run = Run(request, work, about, Style(frozenset()), lambda _: None, orders.run_id)
+        except (SshlaunchError, OSError) as error:
+            print(f"{REFUSED}{error}", file=answer)
+            return
+        print(f"{STARTED}{port.getsockname()[1]}", file=answer)
+    run.wait()
+
+
+async def _supervise(orders: Orders, port: socket.socket, supervisor: Supervisor) -> Outcome:
+    agents, request, sent = supervisor.agents, orders.request, asyncio.Event()
+    listener = agents.listener = Listener(agents.logins, agents.clients, agents.background)
+    supervisor.certificate = orders.certificate
+    supervisor.prompter.mute()
+    listener.serve(port, orders.certificate)
+
+    def begin(hostnames: str) -> None:
+        listener.hostnames = json.loads(hostnames)
+        sent.set()
+
+    def absent(_: str) -> object:
+        hosts = [
+            host
+            for host, client in agents.clients.items()
+            if not client.alive and not listener.is_calling(host)
+        ]
+        found = Absent(
+            Invitation(port.getsockname()[1], orders.certificate, agents.logins.settings),
+            tuple((host.label, request.python_on(host), request.folder_on(host)) for host in hosts),
+            request.spec.setup,
+            request.spec.wrap,
+        )
+        return codec.to_json(found) if supervisor.attempts or supervisor.is_watching else None
+
+    supervisor.more_orders = {
+        "begin": begin,
+        "absent": absent,
+        "signal": lambda name: supervisor.deliver(signal.Signals[name]),
+    }
+    try:
+        await asyncio.wait_for(sent.wait(), _PATIENCE)
+    except asyncio.TimeoutError:
+        return Outcome("lost", 255, cause="the launching machine went away before it had handed the run over")
+    return await run_job(request, JobHooks(), supervisor)

@@ -1,0 +1,150 @@
+"""How a supervisor on a host gets its agents: they call it. agent/home.py is the other end."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import math
+import queue
+import shutil
+import socket
+import threading
+import time
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING
+
+from ..agent import home, tls
+from ..errors import SshlaunchError
+from ..hosts import Host
+from ..runs.background import Background
+from ..transport.stream import Abort, Offline, Stream
+from .client import AgentClient
+from .logins import Logins
+
+if TYPE_CHECKING:
+    import ssl
+
+# For the calls of agents that have just been sent here, and of any other.
+_FIRST_WAIT, _WAIT = 60.0, 3 * home.CALL_INTERVAL
+# A host that has not accepted our own login is left alone for this long.
+_AFTER_REFUSAL = 600.0
+_CURE = "`sshlaunch logs -f` on the launching machine gives it a new one"
+
+
+class Listener:
+    """A host whose agent does not call is tried by this machine's own ssh."""
+
+    def __init__(self, logins: Logins, clients: Mapping[Host, AgentClient], background: Background) -> None:
+        # The names that the hosts gave themselves to the launching machine, by label.
+        self.hostnames: dict[str, str] = {}
+        self._logins = logins
+        self._clients = clients
+        self._background = background
+        self._loop = asyncio.get_running_loop()
+        self._sessions: dict[str, AgentClient] = {}
+        self._called_at: dict[str, float] = {}
+        self._dialled: set[Host] = set()
+        self._refused_at: dict[Host, float] = {}
+        self._lock = threading.Lock()
+        self._waiting: dict[str, tuple[Host, queue.SimpleQueue[Stream | None]]] = {}
+
+    def serve(self, port: socket.socket, pem: str) -> None:
+        def on_call(said: str, line: ssl.SSLSocket) -> None:
+            session, _, label = said.partition(" ")
+            with contextlib.suppress(RuntimeError):  # The run is over, and its loop closed.
+                self._loop.call_soon_threadsafe(
+                    self._answer, session, label, _SocketStream(tls.plain_end(line))
+                )
+
+        tls.Members(pem).serve(port, on_call)
+
+    def is_calling(self, host: Host) -> bool:
+        return time.monotonic() - self._called_at.get(host.label, -math.inf) < 10
+
+    def dial(self, host: Host, abort: Abort, expect_agent: Callable[[float], None]) -> tuple[Stream, bytes]:
+        is_awaited = host.label in self.hostnames and host not in self._dialled
+        self._dialled.add(host)
+        stream = self._await_call(host, abort, _FIRST_WAIT if is_awaited else _WAIT)
+        if stream is not None:
+            abort.by(stream.abort)
+            expect_agent(_FIRST_WAIT)
+            return stream, b""
+        if shutil.which("ssh") and time.monotonic() - self._refused_at.get(host, -math.inf) > _AFTER_REFUSAL:
+            try:
+                return self._logins.dial(host, abort, expect_agent)
+            except SshlaunchError as error:
+                if not isinstance(error, Offline):
+                    self._refused_at[host] = time.monotonic()
+        raise Offline(f"its agent does not call, and the supervisor's host cannot log in to it\n{_CURE}")
+
+    def check(self, client: AgentClient) -> None:
+        """To our own ssh, a host's name may mean another machine than it did to the user's."""
+        known = self.hostnames.get(client.label, client.info.hostname)
+        if known != client.info.hostname and client not in self._sessions.values():
+            self._refused_at[client.host] = time.monotonic()
+            client.fail(Offline(f"from the supervisor's host, its name leads to another machine\n{_CURE}"))
+
+    def _await_call(self, host: Host, abort: Abort, seconds: float) -> Stream | None:
+        calls: queue.SimpleQueue[Stream | None] = queue.SimpleQueue()
+        with self._lock:
+            self._waiting[host.label] = host, calls
+        abort.by(lambda: calls.put(None))
+        with contextlib.suppress(queue.Empty):
+            calls.put(calls.get(timeout=seconds))
+        abort.by(None)
+        with self._lock:
+            if self._waiting.get(host.label) == (host, calls):
+                del self._waiting[host.label]
+        return next(filter(None, (calls.get() for _ in range(calls.qsize()))), None)
+
+    def _answer(self, session: str, label: str, stream: Stream) -> None:
+        self._called_at[label] = time.monotonic()
+        client = self._sessions.get(session)
+        with self._lock, contextlib.suppress(OSError):
+            if client is None and label in self._waiting:
+                stream.write(home.WELCOME)
+                host, calls = self._waiting.pop(label)
+                self._sessions[session] = self._clients[host]
+                self._clients[host].can_resume = True
+                calls.put(stream)
+                return
+            if client is not None and client.failure is None:
+                stream.write(home.WELCOME)
+                self._background.task("resume", _resume(client, stream))
+                return
+            stream.write(home.LATER if client is None else home.GIVEN_UP)
+        stream.close()
+
+
+async def _resume(client: AgentClient, stream: Stream) -> None:
+    def dial(abort: Abort, _: object) -> tuple[Stream, bytes]:
+        abort.by(stream.abort)
+        return stream, b""
+
+    if await client.resume(dial):
+        stream.close()
+
+
+class _SocketStream(Stream):
+    def __init__(self, line: socket.socket) -> None:
+        super().__init__()
+        self._line = line
+
+    def read(self) -> bytes | None:
+        try:
+            return self._line.recv(1 << 20)
+        except OSError:
+            return b""
+
+    def write(self, data: bytes) -> None:
+        self._line.sendall(data)
+
+    def end_input(self) -> None:
+        """TLS cannot end one direction alone, and the agent has been told in words."""
+
+    def abort(self) -> None:
+        with contextlib.suppress(OSError):
+            self._line.shutdown(socket.SHUT_RDWR)
+
+    def close(self) -> None:
+        self._line.close()

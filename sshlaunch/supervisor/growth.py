@@ -1,0 +1,61 @@
+"""`--nnodes MIN:MAX`: looking for hosts that have come back, while an attempt runs on fewer than the most."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from collections.abc import Collection, Mapping
+
+from ..hosts import Host, fold
+from ..inputs.request import JobRequest
+from ..plan.facts import Facts
+from ..remote.failures import HostsFailed
+from ..transport.stream import Lost, Offline
+from .attempt.driver import Driver
+from .attempt.state import Grow, Phase
+from .recovery import check_hosts, first_line
+from .rendezvous import arrange_rendezvous
+from .supervisor import Supervisor
+
+# Between two looks, and between two logins to a host that is there and has not been of use.
+_PAUSE, _LONG_PAUSE = 10.0, 600.0
+
+
+async def watch_for_hosts(
+    request: JobRequest,
+    supervisor: Supervisor,
+    master: Mapping[Host, Facts],
+    barred: Collection[Host],
+    driver: Driver,
+) -> None:
+    """`master` holds the first node alone. A host has to pass the checks, and reach it, before the job is disturbed."""
+    agents, selection, nodes = supervisor.agents, request.selection, driver.state.plan.ranks_on
+    room = len(selection.hosts) - len(nodes)
+    outside = [host for host in selection.everyone if host.label not in nodes and host not in barred]
+    next_try = dict.fromkeys(outside, 0.0)
+
+    async def is_ready(host: Host) -> bool:
+        facts, failures = await check_hosts(request, supervisor, [host])
+        problem: object = failures[0][1] if failures else facts[host].gpu_fault
+        try:
+            if not problem:
+                await arrange_rendezvous(agents, {**master, **facts}, None, None)
+                return True
+        except HostsFailed as failure:
+            problem = failure.outcome.problems[0].text
+        if not isinstance(problem, Offline | Lost):
+            agents.tell([(host.label, "warning", f"cannot join the job: {first_line(problem)}")], once=True)
+            next_try[host] = time.monotonic() + min(_LONG_PAUSE, max(_PAUSE, request.spec.grow_interval))
+            # A new login repeats --setup and --sync.
+            await agents.disconnect([host])
+        return False
+
+    await asyncio.sleep(request.spec.grow_interval)
+    while room and outside and driver.state.phase <= Phase.RUNNING:
+        due = [host for host in outside if next_try[host] <= time.monotonic()]
+        with agents.aside():
+            await agents.connect([host for host, _ in agents.failures(due)])
+            ready = [host.label for host in due if await is_ready(host)][:room]
+        if ready:
+            driver.tell(Grow(f"{fold(ready)} can join the job"))
+        await asyncio.sleep(_PAUSE)

@@ -1,0 +1,88 @@
+"""With the default timeouts and a spare, a host that is cut off is replaced within 90 s, and never too soon."""
+
+import math
+import time
+
+import pytest
+from support import wait_for
+from support.scripts import COUNTER, DIRECT, await_steps, counted_exactly, lines_of, ready, running
+
+from sshlaunch.agent.lease import LEASE
+from sshlaunch.supervisor.restarts import lease_end
+
+NEVER, UNKNOWN = -math.inf, math.inf
+
+
+@pytest.mark.parametrize(
+    ("answered", "last"),
+    [
+        ([UNKNOWN, 5], 10),
+        ([UNKNOWN, 50], 50),
+        ([UNKNOWN, NEVER, 50], 50),
+        ([UNKNOWN, UNKNOWN, 5], UNKNOWN),
+        ([UNKNOWN, UNKNOWN, 5, 20, NEVER], 20),
+        ([70, 60, NEVER, NEVER, NEVER], 10),
+    ],
+)
+def test_a_lease_lasts_from_the_last_time_that_the_supervisor_or_most_witnesses_may_have_answered(
+    answered, last
+):
+    assert lease_end(10, answered) == last + LEASE
+
+
+@pytest.fixture
+def job(network, launch, script, tmp_path):
+    """Two nodes and a spare, once the nodes have had the time to get their leases. The ranks use all their grace."""
+
+    def start(*options):
+        for name in ("a", "b", "spare"):
+            network.add_host(name)
+        options = ["--num-nodes", 2, "--max-restarts", 1, "--env", "STUBBORN=1", *options]
+        run = launch(*DIRECT, *options, script(COUNTER), on=network)
+        ready(run, 2)
+        await_steps(tmp_path, 0, 150)
+        return run
+
+    return start
+
+
+CUTS = {
+    "power": lambda host: (host.drop_packets(), host.stop()),
+    "cable": lambda host: host.link_down(),
+    "silent-inwards": lambda host: host.drop_packets(["oifname"]),
+    "silent-outwards": lambda host: host.drop_packets(["iifname"]),
+}
+
+
+@pytest.mark.trial
+@pytest.mark.parametrize(
+    ("cut", "options"), [*((cut, []) for cut in CUTS), ("cable", ["--supervisor", "spare"])]
+)
+def test_the_job_runs_again_within_90_s(network, job, tmp_path, record_property, cut, options):
+    run = job(*options)
+    began = time.monotonic()
+    CUTS[cut](network["b"])
+    run.wait_for("[spare:1] ready", timeout=120)
+    record_property("seconds", took := time.monotonic() - began)
+    assert took < 90 and running(network["b"], "train.py") == []
+    (tmp_path / "finish").touch()
+    assert run.wait().returncode == 0 and "spare takes its place" in run.err
+    network["b"].stop()
+
+
+@pytest.mark.trial
+@pytest.mark.parametrize("case", ["silent to the launcher alone", "silent under an explicit timeout"])
+def test_a_host_keeps_its_place(network, job, tmp_path, case):
+    if "launcher" in case:
+        run = job()
+        network["b"].drop_packets(["oifname"], f"ip saddr {network.address}")
+    else:
+        run = job("--lost-timeout", 300, "--grace", 1)
+        network["b"].drop_packets()
+    await_steps(tmp_path, 1, 1300 if "launcher" in case else 800)
+    network["b"].restore()
+    wait_for(lambda: run.events("host_answering"), 60)
+    (tmp_path / "finish").touch()
+    assert (
+        run.wait().returncode == 0 and len(run.record["attempts"]) == 1 and counted_exactly(lines_of(run, 1))
+    )
