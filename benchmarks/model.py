@@ -16,19 +16,24 @@ UNITS = {
     **dict.fromkeys(["memory", "agent_rss", "agent_pss", "keeper_rss", "keeper_pss"], "MB"),
     **dict.fromkeys(["threads", "descriptors", "round_trips", "failures"], ""),
     "cpu": "%",
+    "useful": "%",
     "slowdown": "%",
 }
 
 
 @dataclass(frozen=True)
 class Row:
-    """A line of the table. `limit` bounds the ratio to `against`, or without that the figure itself."""
+    """A line of the table. `limit` bounds the ratio to `against`, or without that the figure itself.
+
+    `least` bounds the figure from below.
+    """
 
     label: str = ""
     against: str | None = None
     limit: float | None = None
     figure: str = "time"
     subject: str = "sshlaunch"
+    least: float | None = None
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-TIMEOUT = 300
+TIMEOUT = 400
 _POLL_INTERVAL = 0.05
 _TAIL_BYTES = 3000
 

@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from benchmarks import trials
+from benchmarks import faults, trials
 from benchmarks.delay import DistantRig
 from benchmarks.launchers import (
     Launcher,
@@ -21,6 +21,8 @@ from benchmarks.rig import Rig
 
 DIRECT = sshlaunch("--launcher", "direct")
 TORCHRUN = "pdsh + torchrun"
+ELASTIC = "elastic torchrun"
+PATIENT = ("--preload=torch", "--max-restarts=99", "--env=OMP_NUM_THREADS=1")
 LAUNCHERS = ("torchrun", "direct", "deepspeed")
 
 
@@ -94,6 +96,37 @@ _ALL = [
         repeat=3,
         needs=("pdsh",),
         charted=True,
+    ),
+    Scenario(
+        "faults",
+        "Seconds that the example loses, 2 hosts x 1 and a spare, `--preload torch`",
+        [(3, Rig)],
+        lambda rig: {
+            name: partial(faults.seconds_lost, rig, sshlaunch("--num-nodes=2", *PATIENT), fault)
+            for name, fault in faults.FAULTS.items()
+        },
+        [
+            Row("a rank is killed", subject="rank"),
+            Row("an agent is killed", subject="agent"),
+            Row("a connection is reset", subject="reset"),
+            Row("the launching machine is cut off for 90 s", subject="outage"),
+            Row("a host's cable is pulled", subject="cable", limit=90),
+        ],
+        repeat=1,
+        warm_up=False,
+    ),
+    Scenario(
+        "useful",
+        "Useful time of the example with a rank killed every 60 s, 2 hosts x 1, `--preload torch`",
+        [(2, Rig)],
+        lambda rig: {
+            "sshlaunch": partial(faults.useful_share, rig, sshlaunch(*PATIENT)),
+            ELASTIC: partial(faults.useful_share, rig, faults.elastic_torchrun),
+        },
+        [Row(against=ELASTIC, figure="useful", least=95), Row("lost for each kill", ELASTIC)],
+        repeat=1,
+        warm_up=False,
+        needs=("pdsh",),
     ),
     Scenario(
         "exec",

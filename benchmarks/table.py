@@ -41,4 +41,7 @@ def _cells(row: Row, result: Result) -> list[str]:
     if row.limit is not None:
         target = f"≤ {row.limit:g}" + ("x" if row.against else f" {UNITS[row.figure]}".rstrip())
         verdict = "met" if judged is not None and judged <= row.limit else "**missed**"
+    if row.least is not None:
+        target = f"≥ {row.least:g} {UNITS[row.figure]}"
+        verdict = "met" if ours is not None and ours >= row.least else "**missed**"
     return [show(ours, row.figure), against, ratio, target, verdict]

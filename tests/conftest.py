@@ -32,6 +32,8 @@ _LONG = (
     "test_chaos",
     "two_minutes",
     "is_named",
+    "survival",
+    "is_killed",
 )
 # Runs SOURCE in the agent's module MODULE, as the last part of it.
 _SITECUSTOMIZE = """
@@ -198,3 +200,9 @@ def tampered(tmp_path):
         return ["--wrap", f"env PYTHONPATH={site} PYTHONDONTWRITEBYTECODE=1", "--python", sys.executable]
 
     return options
+
+
+@pytest.fixture
+def unresumable(tampered):
+    """The options under which a broken connection loses its host, as it does where no login can find the agent."""
+    return tampered("relay", "def listen(*_): raise OSError")

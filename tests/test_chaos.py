@@ -11,8 +11,8 @@ import signal
 import subprocess
 
 import pytest
-from support import alive, wait_for
-from support.scripts import keeper_and_agent, lines_of, reset_connection, running
+from support import alive, fakes, wait_for
+from support.scripts import forget_dead_connections, keeper_and_agent, lines_of, reset_connection, running
 
 # Its first attempt goes on until it is told to finish, so no fault can come too late.
 JOB = """
@@ -40,6 +40,7 @@ JOB = """
         if over:
             break
         time.sleep(0.02)
+    print("last", step)
     dist.destroy_process_group() if sys.argv[1] == "torch" else None
 """
 
@@ -101,28 +102,65 @@ def killed(find):
     return fault
 
 
+def costs_nothing(run, folder):
+    (folder / "finish").touch()
+    assert [attempt["reason"] for attempt in run.wait(120).record["attempts"]] == ["succeeded"]
+    for rank in range(4):
+        *steps, last = [
+            int(line.split()[1]) for line in lines_of(run, rank) if line.startswith(("step", "last"))
+        ]
+        assert steps == list(range(last + 1))
+
+
 def connection_reset(run, host, folder):
-    # A reset during the login would only be tried again.
-    wait_for(lambda: keeper_and_agent(host))
-    assert reset_connection(host)
-    host_is_blamed(run, host)
+    # Before the start, a reset only makes a host unreachable.
+    wait_for(lambda: run.events("rank_started", host=host.name), 90)
+    for count in (1, 2):
+        head = host.network.hosts.get("head")
+        host.reset_connections_to(head) if head else reset_connection(host)
+        wait_for(lambda count=count: len(run.events("connection_resumed", host=host.name)) == count)
+    costs_nothing(run, folder)
 
 
-def cable_cut(run, host, folder):
-    host.drop_packets()
-    host_is_blamed(run, host)
-    assert host.dropped()
+def cut(*ways):
+    def fault(run, host, folder):
+        host.drop_packets(ways)
+        host_is_blamed(run, host)
+        assert host.dropped()
+
+    return fault
 
 
 def short_outage(run, host, folder):
     host.drop_packets()
     wait_for(lambda: host.dropped() >= 2)
     host.restore()
-    (folder / "finish").touch()
-    assert [attempt["reason"] for attempt in run.wait(120).record["attempts"]] == ["succeeded"]
-    for rank in range(4):
-        steps = [int(line.split()[1]) for line in lines_of(run, rank) if line.startswith("step")]
-        assert steps == list(range(max(7, len(steps))))
+    costs_nothing(run, folder)
+
+
+def launcher_vanishes(run, host, folder):
+    """For longer than any timeout of the run."""
+    host.network.unplug_launcher()
+    run.wait_for("lost touch with head")
+    host.network.plug_launcher()
+    costs_nothing(run, folder)
+
+
+def supervisors_host_dies(run, host, folder):
+    head = host.network["head"]
+    head.drop_packets()
+    [supervisor] = running(head, "sshlaunch's supervisor")
+    supervisor.kill()
+    wait_for(lambda: not any(running(host.network[name]) for name in ("a", "b", "spare")))
+    head.restore()
+    assert run.wait(120).returncode == 255 and "died. Its hosts stop" in run.err
+
+
+def assert_lines_come_once(run):
+    """A host that is lost may take its last lines with it, but there is never a gap or a repeat."""
+    for log in run.folder.glob("attempt-*/rank-*.out"):
+        steps = [int(line.split()[1]) for line in log.read_text().split("\n")[:-1] if line.startswith("step")]
+        assert steps == list(range(len(steps))), log
 
 
 FAULTS = {
@@ -137,10 +175,15 @@ FAULTS = {
     "agent killed": killed(lambda host: next(reversed(keeper_and_agent(host)), None)),
     "torchrun killed": killed(lambda host: next(iter(running(host, "torch.distributed.run")), None)),
     "connection reset": connection_reset,
-    "cable cut": cable_cut,
+    "cable cut": cut("iifname", "oifname"),
     "short outage": short_outage,
+    "cut inwards": cut("oifname"),
+    "cut outwards": cut("iifname"),
+    "launcher vanishes": launcher_vanishes,
+    "supervisor's host dies": supervisors_host_dies,
 }
-BY_THE_USER = list(FAULTS)[:5]
+BY_THE_USER, ONLY_HANDED_OVER = list(FAULTS)[:5], list(FAULTS)[-2:]
+HARMLESS = ("connection reset", "short outage", "launcher vanishes")
 
 
 @pytest.mark.parametrize("seed", range(max(len(FAULTS), int(os.environ.get("SSHLAUNCH_CHAOS_ROUNDS", "0")))))
@@ -154,9 +197,15 @@ def test_round(network, launch, script, tmp_path, record_property, seed):
     if seed < len(FAULTS) and name not in BY_THE_USER:
         # The first time round, a fault strikes a running job that has to recover, and once its peers notice first.
         restarts, early, kind = 2, False, "torch" if name == "agent killed" else kind
+    is_handed_over = name in ONLY_HANDED_OVER or (
+        seed >= len(FAULTS) and name not in BY_THE_USER and chance.random() < 0.3
+    )
+    early &= not is_handed_over
     hosts = [network.add_host(label, slots=2) for label in ("a", "b", "spare")]
+    if is_handed_over:
+        network.add_host("head", env=fakes.program(tmp_path / "bin", "ssh", "exit 255"))
     victim = chance.choice(hosts[:2])
-    times = ["--lost-timeout", 4, "--grace", 1, "--connect-timeout", 5]
+    times = ["--lost-timeout", 20 if name == "connection reset" else 4, "--grace", 1, "--connect-timeout", 5]
     options = [
         how,
         "--transport",
@@ -164,6 +213,7 @@ def test_round(network, launch, script, tmp_path, record_property, seed):
         "--num-nodes=2",
         "--max-restarts",
         restarts,
+        *(["--supervisor=head", "--exclude=head"] if is_handed_over else []),
     ]
     print(f"{name} on {victim.name}, {'early' if early else 'late'}, with a {kind} script")
 
@@ -177,13 +227,14 @@ def test_round(network, launch, script, tmp_path, record_property, seed):
     record = run.record
     record_property("outcome", f"{name}: {record['reason']}")
 
-    wait_for(lambda: running(network) == [], 30)
+    wait_for(lambda: running(network) == [], 45)
+    assert_lines_come_once(run)
     assert not (tmp_path / "overlap").exists()
     assert "sshlaunch/" not in run.err.replace("sshlaunch/runs", "")
-    if name not in BY_THE_USER:
+    if name not in (*BY_THE_USER, "supervisor's host dies"):
         assert run.returncode == record["returncode"]
         assert (record["reason"] == "succeeded") == (
-            name == "short outage" or bool(restarts and record["attempts"])
+            name in HARMLESS or bool(restarts and record["attempts"])
         )
-    if name == "cable cut":
-        victim.stop()
+    if "cut" in name or name in (*HARMLESS, *ONLY_HANDED_OVER):
+        forget_dead_connections(network)

@@ -176,7 +176,8 @@ class Agent:
     def _make_beat(self) -> protocol.Beat:
         if os.getppid() != self._keeper:
             # Nobody would clean up after us.
-            self._loop.soon(self._uplink.lose)
+            self._keeper = os.getppid()
+            self._loop.soon(self._on_end_signal)
         now, lease = time.monotonic(), self._lease
         waits = stuck.longer_than(protocol.warning_time(self._uplink.lost_timeout))
         return protocol.Beat(waits, stamp=now, leased=lease.attempt if lease and lease.promise(now) else None)
@@ -268,6 +269,9 @@ class Agent:
             self._uplink.send(protocol.CutOff(self._attempt.number))
             self._attempt.stop(signal.SIGTERM)
             self._attempt.clean_up()
+            if self._home is None:
+                # Unlike a supervisor on a host, this one can log in for a new agent.
+                self._uplink.lose()
 
     def _on_given_up(self) -> None:
         self._calls_again = True
@@ -279,7 +283,7 @@ class Agent:
         if self._attempt is not None:
             self._attempt.stop(signal.SIGTERM)
             self._attempt.clean_up()
-        elif self._home is not None and self._calls_again and os.getppid() == self._keeper:
+        elif self._home is not None and self._calls_again:
             self._uplink.detach()
             self._settings, self._calls_again = self._home.settings, False
             self._uplink = self._new_uplink()

@@ -11,6 +11,7 @@ from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from typing import TypeVar
 
 from ..agent import protocol
+from ..agent.lease import LEASE
 from ..hosts import Host, fold
 from ..inputs.request import Request
 from ..inputs.spec import ClusterSpec
@@ -229,6 +230,8 @@ class AgentGroup:
             )
             changed = [client for client in clients if (client in before) != (client in self.silent)]
             silent = f"silent; it counts as lost after {timeout:g} s (--lost-timeout)"
+            if any(client.beat.leased is not None for client in changed):
+                silent += f", or after {LEASE:g} s if the other hosts cannot reach it either"
             self.tell(
                 (c.label, "warning", silent if c in self.silent else "answering again") for c in changed
             )

@@ -46,7 +46,7 @@ def test_a_detached_run_survives_logout_and_can_be_followed_to_its_end(
         *DIRECT, "--detach", "--log-dir", "logs", script(FAMILY), on=cluster, prefix=shell
     )
     [run_id] = login.wait_for(re.compile(r"id=(\S+) status=0"))
-    assert "not from a laptop" in login.out
+    assert "on a laptop, add --supervisor" in login.out
     login.hang_up()
     login.wait()
     assert [listed(ask)[run_id][key] for key in ("status", "ranks", "hosts")] == [

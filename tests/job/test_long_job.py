@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 from support import wait_for
-from support.scripts import reset_connection, running
+from support.scripts import keeper_and_agent, reset_connection, running
 
 EXAMPLE = Path(__file__).parents[2] / "examples/train.py"
 # Runs the example as it is, but holds rank 0 at the end of an epoch for as long as the test wants.
@@ -35,7 +35,11 @@ def test_a_killed_rank_a_reset_and_a_cut_master_cable_change_no_weight(network, 
 
     faults = {
         2: lambda: running(worker, "holder.py")[0].kill(),
-        4: lambda: reset_connection(worker),
+        4: lambda: (
+            reset_connection(worker),
+            run.wait_for("connected again"),
+            keeper_and_agent(worker)[1].kill(),
+        ),
         6: master.drop_packets,
     }
     for epoch in faults:

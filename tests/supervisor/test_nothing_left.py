@@ -79,7 +79,7 @@ def test_after_success(job, network, tmp_path):
     assert "ended what the job left running on zeta,alpha: sleep" in run.err
 
 
-@pytest.mark.parametrize("victim", ["keeper", "agent", "sshd", "torchrun"])
+@pytest.mark.parametrize("victim", ["keeper", "agent", "torchrun"])
 def test_after_one_of_our_own_processes_is_killed(job, network, victim):
     run = job("--launcher", "torchrun" if victim == "torchrun" else "direct")
     alpha = network["alpha"]
@@ -87,16 +87,13 @@ def test_after_one_of_our_own_processes_is_killed(job, network, victim):
     targets = {
         "keeper": [keeper],
         "agent": [agent],
-        "sshd": [process for process in alpha.processes() if process.name().startswith("sshd")],
         "torchrun": running(alpha, "torch.distributed.run"),
     }
     for process in targets[victim]:
         # A real-time signal, which has no name, kills as SIGKILL does.
         process.send_signal(37 if victim in ("agent", "torchrun") else signal.SIGKILL)
     assert (run.wait().returncode, run.record["reason"]) == (255, "lost")
-    assert "alpha was lost" in run.err and (
-        victim == "torchrun" or run.events("connection_lost", host="alpha")
-    )
+    assert "alpha was lost" in run.err and (victim != "agent" or run.events("connection_lost", host="alpha"))
     assert victim not in ("agent", "torchrun") or (f"{victim} " in run.err and "signal 37" in run.err)
     wait_for(lambda: network.processes() == [], 40)
 

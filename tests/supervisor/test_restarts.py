@@ -99,10 +99,10 @@ def test_a_culprit_twice_running_gives_way_to_a_spare_with_enough_slots(make_clu
 
 
 def test_a_host_whose_connection_broke_is_dialled_again_and_confirms_its_clean_up(
-    make_cluster, launch, script
+    make_cluster, launch, script, unresumable
 ):
     hosts = make_cluster({"a": 1, "b": 1, "spare": 1})
-    options = ["--num-nodes", 2, "--max-restarts", 1, "--grace", 1.5]
+    options = ["--num-nodes", 2, "--max-restarts", 1, "--grace", 1.5, *unresumable]
     script("a slots=1\nb slots=1 env.STUBBORN=1\nspare slots=1", "hostfile")
     run = launch(*DIRECT, "-H", "hostfile", *options, script(FLAKY), "none", on=hosts)
     run.wait_for("up 0", 2)
@@ -191,13 +191,23 @@ def test_a_host_that_refuses_logins_while_it_boots_keeps_its_place(make_cluster,
 
 
 def test_a_host_rejoins_a_shared_copy_from_which_the_job_has_deleted_a_file(
-    make_cluster, launch, script, tmp_path
+    make_cluster, launch, script, tmp_path, unresumable
 ):
     hosts, project, copy = make_cluster(2), tmp_path / "project", tmp_path / "copy"
     script(FLAKY, "project/train.py")
     script("", "project/once.txt")
     run = launch(
-        *DIRECT, "--max-restarts", 1, "--sync", "--workdir", copy, "train.py", "none", on=hosts, cwd=project
+        *DIRECT,
+        *unresumable,
+        "--max-restarts",
+        1,
+        "--sync",
+        "--workdir",
+        copy,
+        "train.py",
+        "none",
+        on=hosts,
+        cwd=project,
     )
     run.wait_for("up 0", 2)
     (copy / "once.txt").unlink()

@@ -118,7 +118,9 @@ class Run:
                 return record.parent
         # A detached run has another pid.
         output = self.out + self.err
-        return next((r.parent for r in self._runs_folder.glob("*/run.json") if r.parent.name in output), None)
+        # One that was handed to a host has a copy.
+        records = [*self._runs_folder.glob("*/run.json"), *self._runs_folder.parent.glob("copies/*/run.json")]
+        return next((record.parent for record in records if record.parent.name in output), None)
 
 
 class TerminalRun(Run):

@@ -203,6 +203,7 @@ class Network(HostGroup):
         [init] = children(server.keeper.pid)
         host.attach(server, init)
         self.hosts[name] = host
+        host.network = self
         host.switch_pid = self._switch.pid
         host.switch_port = self._plug(init, number, interface, [host.address], decoys or {})
         self._write_etc_hosts()

@@ -110,6 +110,12 @@ def keeper_and_agent(hosts):
     return []
 
 
+def forget_dead_connections(hosts):
+    """Once nothing of a run is left. sshd itself holds on to a connection until TCP gives up."""
+    wait_for(lambda: running(hosts) == [], 45)
+    reset_connection(hosts)
+
+
 def reset_connection(host):
     """Kill the SSH server's processes for the connections to a host. Returns how many there were."""
     count = 0

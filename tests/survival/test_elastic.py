@@ -1,5 +1,6 @@
 """--nnodes MIN:MAX."""
 
+import itertools
 import re
 import signal
 import sys
@@ -111,7 +112,7 @@ def test_it_shrinks_with_a_restart_and_grows_without_one(make_cluster, launch, s
     assert [(event["before"], event["after"]) for event in run.events("resized")] == [(3, 2), (2, 3)]
     assert {rank["returncode"] for rank in attempts[1]["ranks"]} == {-signal.SIGTERM}
     states = [event["state"] for event in run.events("state")]
-    assert all(after == "stop" for state, after in zip(states, states[1:], strict=False) if state == "watch")
+    assert all(after == "stop" for state, after in itertools.pairwise(states) if state == "watch")
 
 
 def test_by_default_it_does_not_grow_at_once_and_with_too_few_it_ends(make_cluster, launch, script):

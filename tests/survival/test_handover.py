@@ -12,6 +12,7 @@ from support.scripts import (
     DIRECT,
     await_steps,
     counted_exactly,
+    forget_dead_connections,
     keeper_and_agent,
     lines_of,
     ready,
@@ -173,6 +174,7 @@ def test_a_follower_picks_up_where_it_was_after_a_silent_outage(hosts, detached,
     assert follower.wait().returncode == 0 and all(
         counted_exactly(lines_of(follower, rank)) for rank in (0, 1)
     )
+    forget_dead_connections(hosts)
 
 
 def test_a_reset_between_an_agent_and_the_supervisor_costs_nothing(hosts, detached, look, tmp_path):

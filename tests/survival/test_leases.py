@@ -5,7 +5,16 @@ import time
 
 import pytest
 from support import wait_for
-from support.scripts import COUNTER, DIRECT, await_steps, counted_exactly, lines_of, ready, running
+from support.scripts import (
+    COUNTER,
+    DIRECT,
+    await_steps,
+    counted_exactly,
+    forget_dead_connections,
+    lines_of,
+    ready,
+    running,
+)
 
 from sshlaunch.agent.lease import LEASE
 from sshlaunch.supervisor.restarts import lease_end
@@ -58,7 +67,9 @@ CUTS = {
 @pytest.mark.parametrize(
     ("cut", "options"), [*((cut, []) for cut in CUTS), ("cable", ["--supervisor", "spare"])]
 )
-def test_the_job_runs_again_within_90_s(network, job, tmp_path, record_property, cut, options):
+def test_the_job_runs_again_within_90_s(network, job, tmp_path, record_property, leaks, cut, options):
+    if cut == "power":
+        leaks.allow_files("sshlaunch-*")
     run = job(*options)
     began = time.monotonic()
     CUTS[cut](network["b"])
@@ -67,7 +78,9 @@ def test_the_job_runs_again_within_90_s(network, job, tmp_path, record_property,
     assert took < 90 and running(network["b"], "train.py") == []
     (tmp_path / "finish").touch()
     assert run.wait().returncode == 0 and "spare takes its place" in run.err
-    network["b"].stop()
+    if options:
+        network["b"].link_up()
+    forget_dead_connections(network)
 
 
 @pytest.mark.trial
@@ -86,3 +99,4 @@ def test_a_host_keeps_its_place(network, job, tmp_path, case):
     assert (
         run.wait().returncode == 0 and len(run.record["attempts"]) == 1 and counted_exactly(lines_of(run, 1))
     )
+    forget_dead_connections(network)

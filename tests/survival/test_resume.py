@@ -12,6 +12,7 @@ from support.scripts import (
     DIRECT,
     await_steps,
     counted_exactly,
+    forget_dead_connections,
     keeper_and_agent,
     lines_of,
     ready,
@@ -160,3 +161,4 @@ def test_90_silent_seconds_between_the_launcher_and_all_hosts_cost_nothing(
     wait_for(lambda: len(run.events("host_answering")) == 3, 60)
     assert_undisturbed(run, 2, tmp_path)
     assert not run.events("connection_lost")
+    forget_dead_connections(network)

@@ -35,7 +35,7 @@ def test_a_launcher_that_is_killed_during_the_job(site):
     run = site.start("--transport", "openssh", "--grace", "1")
     run.wait_for("waiting\n", 2)
     run.send(signal.SIGKILL)
-    run.wait()
+    wait_for(lambda: site.group.processes() == [])
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL], ids=["SIGINT", "SIGKILL"])
