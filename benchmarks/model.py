@@ -12,7 +12,7 @@ Trials = dict[str, Callable[[], Sample]]
 Samples = dict[str, list[Sample]]
 
 UNITS = {
-    **dict.fromkeys(["time", "undelayed", "rtt"], "s"),
+    **dict.fromkeys(["time", "undelayed", "unchanged", "rtt"], "s"),
     **dict.fromkeys(["memory", "agent_rss", "agent_pss", "keeper_rss", "keeper_pss"], "MB"),
     **dict.fromkeys(["threads", "descriptors", "round_trips", "failures"], ""),
     "cpu": "%",

@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from benchmarks import faults, trials
+from benchmarks import faults, files, trials
 from benchmarks.delay import DistantRig
 from benchmarks.launchers import (
     Launcher,
@@ -223,6 +223,32 @@ _ALL = [
         ],
         repeat=3,
         warm_up=False,
+    ),
+    *(
+        Scenario(
+            name,
+            f"{title} 20,000 files of 1 kB",
+            [(1, Rig)],
+            lambda rig, ours=ours, theirs=theirs: {
+                "sshlaunch": partial(files.new_and_unchanged, rig, ours),
+                "rsync": partial(files.new_and_unchanged, rig, theirs),
+            },
+            [Row("new", "rsync", 3), Row("unchanged", "rsync", 3, figure="unchanged")],
+            repeat=5,
+            needs=("rsync",),
+        )
+        for name, title, ours, theirs in [
+            ("sync", "`--sync` of", files.sync, files.rsync_there),
+            ("pull", "`pull` of", files.pull, files.rsync_back),
+        ]
+    ),
+    Scenario(
+        "deps",
+        "What an unchanged `--deps` adds, 2 hosts x 1",
+        [(2, Rig)],
+        lambda rig: {"sshlaunch": partial(files.built_environment, rig)},
+        [Row(limit=0.5)],
+        repeat=7,
     ),
     Scenario(
         "tail",

@@ -12,10 +12,12 @@ from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar, cast
 
 from . import hosts, launch
 from .errors import InputError, SshlaunchError
+from .files.project import Project
 from .hosts import ResourcePool
 from .inputs import hparams
 from .inputs.options import Spec
 from .inputs.request import read_job
+from .inputs.settings import with_settings
 from .inputs.spec import CommandSpec, File, FunctionSpec, JobSpec
 from .launch.run import Run
 from .runs.results import JobFailed, RunResult
@@ -88,13 +90,20 @@ def _takes(spec: Callable[_P, _S]) -> Callable[[Callable[[_S], _R]], Callable[_P
                 signature.bind(*args, **kwargs)
             except TypeError as error:
                 raise TypeError(f"{function.__name__}() {error}") from None
-            return function(spec(*args, **kwargs))
+            return function(_with_settings(spec(*args, **kwargs)))
 
         public: Any = call
         public.__signature__ = signature
         return call
 
     return decorate
+
+
+def _with_settings(spec: Any) -> Any:
+    if not (spec.config or spec.profile):
+        return spec
+    given = {**spec.given, "spelled": {key: spec.spelled[key] for key in spec.given if key in spec.spelled}}
+    return type(spec)(**with_settings(type(spec), given, search=False).values)
 
 
 @_takes(JobSpec)
@@ -110,8 +119,8 @@ def launch_dist(spec: JobSpec) -> RunResult:
 
 @_takes(JobSpec)
 def start(spec: JobSpec) -> Job:
-    """As `launch_dist`, but return a Job at once."""
-    return _start(spec)
+    """As `launch_dist`, but return a Job at once. A run that ships files gets them as they are at this call."""
+    return _start(spec, holds_files=True)
 
 
 @_takes(FunctionSpec)
@@ -129,10 +138,14 @@ def launch_fn(spec: FunctionSpec) -> list[Any]:
     return call.values()
 
 
-def _start(spec: JobSpec) -> Job:
+def _start(spec: JobSpec, *, holds_files: bool = False) -> Job:
     _refuse_nesting(spec.allow_nested)
     request = read_job(spec)
-    return Job(launch.hand_over(request) if spec.supervisor else launch.start_job(request), spec.check)
+    project = Project.held(request) if holds_files and spec.ships else None
+    run = (
+        launch.hand_over(request, project) if spec.supervisor else launch.start_job(request, project=project)
+    )
+    return Job(run, spec.check)
 
 
 def _refuse_nesting(allowed: bool) -> None:
@@ -162,7 +175,11 @@ def fetch_hostfile(hostfile_path: File) -> ResourcePool:
 def cmd_load_hyperparam(
     config_path: File, format: str = "json", encoding: str = "utf-8", *, style: str = "flagai"
 ) -> list[str]:
-    """The arguments that a hyperparameter file stands for. `style` is flagai, value, switch or sagemaker."""
-    if format != "json":
-        raise InputError(f"hyperparameter files are JSON, not {format!r}. Convert {config_path} to JSON")
-    return hparams.to_arguments(hparams.load_hparams([config_path], encoding=encoding), style)[0]
+    """The arguments that a hyperparameter file stands for. `style` is flagai, value, switch, hydra or sagemaker."""
+    if format not in hparams.READERS:
+        raise InputError(
+            f"hyperparameter files are JSON, YAML or TOML, not {format!r}. Convert {config_path}"
+        )
+    return hparams.to_arguments(hparams.load_hparams([config_path], encoding=encoding, format=format), style)[
+        0
+    ]

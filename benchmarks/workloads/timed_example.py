@@ -13,9 +13,11 @@ faults_file = sys.argv.pop(1)
 plain_save, plain_init = torch.save, dist.init_process_group
 
 
-def save(state, path) -> None:
-    plain_save(state, path)
-    os.write(1, f"saved epoch={state['epoch']} time={time.monotonic()}\n".encode())
+def save(state, path, **options) -> None:
+    plain_save(state, path, **options)
+    # Pickling a tensor calls it too.
+    if isinstance(state, dict):
+        os.write(1, f"saved epoch={state['epoch']} time={time.monotonic()}\n".encode())
 
 
 def init_process_group(backend: str) -> None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
 import os
 import shutil
 import socket
@@ -13,7 +12,7 @@ import time
 import zlib
 from typing import NamedTuple, Sequence
 
-from . import machine, tools
+from . import lines, machine, tools
 
 _NEW_ENOUGH = "import sys, ssl; print(sys.version_info >= (3, 10) and sys.executable)"
 # The package is imported from memory, so nothing is installed and no cleaner of /tmp can break a long run.
@@ -27,10 +26,8 @@ from sshlaunch.launch import hosted
 hosted.main()
 """
 
-# A visitor is one process for one command. These are what it has told that command of, and its open lines.
+# A visitor is one process for one command, and this is what it has told that command of.
 _told: dict[str, object] = {}
-_lines: dict[int, socket.socket] = {}
-_numbers = itertools.count()
 
 
 class Changes(NamedTuple):
@@ -102,23 +99,7 @@ def read_logs(run_id: str, pieces: Sequence[tuple[str, int, int]]) -> bytes:
 
 
 def open_line(run_id: str) -> int:
-    number = next(_numbers)
-    _lines[number] = _connect(run_id)
-    return number
-
-
-def send_on_line(number: int, data: bytes) -> None:
-    """No data means the end."""
-    line = _lines.get(number)
-    if line is not None:
-        line.sendall(data) if data else line.shutdown(socket.SHUT_RDWR)
-
-
-def receive_on_line(number: int) -> bytes:
-    data = _lines[number].recv(1 << 18)
-    if not data:
-        _lines.pop(number).close()
-    return data
+    return lines.add(_connect(run_id))
 
 
 def _is_news(key: str, value: object) -> bool:

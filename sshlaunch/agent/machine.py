@@ -7,6 +7,9 @@ from typing import Sequence
 
 from . import stuck
 
+# Where the Python of the ranks finds its modules, if that is not the agent's own.
+own_path: list[str] = []
+
 
 def read(path: str) -> str:
     """The file's text, or nothing where this machine has no such file."""

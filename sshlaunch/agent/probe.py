@@ -82,7 +82,7 @@ def inspect(
 
 def search_path(folder: str, environ: dict[str, str]) -> list[str]:
     own = [os.path.join(folder, entry) for entry in environ.get("PYTHONPATH", "").split(os.pathsep)]
-    return [folder, *own, *sys.path]
+    return [folder, *own, *(machine.own_path or sys.path)]
 
 
 def torch_folder(search: list[str]) -> str | None:

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
+import glob
 import os
+import re
 from typing import NamedTuple, Sequence
 
 from .tree import FILE, FOLDER, LINK, OURS, SPECIAL, Entry, Piece, Tree, describe, portable_target
@@ -23,20 +26,24 @@ class Found(NamedTuple):
     others: list[str]
     size: int
     unreadable: list[str]
+    # Whether the root is only the folder in which a pattern has its matches.
+    is_glob: bool = False
 
 
 def find(places: Sequence[str]) -> Found | None:
-    """List the first of these that exists."""
+    """List the first of these that exists, or that is a pattern with a match."""
     global _root
     for choice, place in enumerate(map(os.path.expanduser, places)):
         try:
             top = describe("", os.stat(place))
         except (FileNotFoundError, NotADirectoryError):
+            if found := _find_matches(place, choice):
+                return found
             continue
         if top.kind == SPECIAL:
             raise OSError(f"{place} is a device, pipe or socket. Name a file or a folder")
         _root = os.path.abspath(place) if ".." not in place.split("/") else os.path.realpath(place)
-        unreadable = _list(top)
+        unreadable = _list([top])
         size = sum(entry.size for entry in _entries)
         later = [os.path.expanduser(other) for other in places[choice + 1 :]]
         others = [other for other in later if os.path.exists(other) and not os.path.samefile(other, place)]
@@ -82,6 +89,41 @@ def changed(numbers: Sequence[int]) -> dict[int, str]:
     return digests
 
 
+def digests(numbers: Sequence[int]) -> list[str]:
+    return [
+        tree.digest(path, _entries[number].size) for number in numbers for tree, path in [_locate(number)]
+    ]
+
+
+def _find_matches(pattern: str, choice: int) -> Found | None:
+    """From the last folder that exists as it is written, as that may have a [ in its name."""
+    global _root
+    root, rest = os.path.abspath(pattern), ""
+    while not os.path.isdir(root):
+        root, name = os.path.split(root)
+        rest = os.path.join(name, rest) if rest else name
+    matches = (
+        glob.glob(os.path.join(glob.escape(root), rest), recursive=True) if re.search(r"[*?[]", rest) else []
+    )
+    tops: dict[str, Entry] = {}
+    folders: dict[str, Entry] = {}
+    for path in sorted({os.path.relpath(match, root) for match in matches} - {"."}):
+        parents = ["/".join(path.split("/")[:count]) for count in range(1, path.count("/") + 1)]
+        # What lies in a folder that matches is listed with that, and no link is followed.
+        if not any(one in tops or os.path.islink(f"{root}/{one}") for one in parents):
+            with contextlib.suppress(FileNotFoundError):
+                tops[path] = _describe(path, f"{root}/{path}", root)
+                folders.update(
+                    (one, describe(one, os.stat(f"{root}/{one}"))) for one in parents if one not in folders
+                )
+    if not tops:
+        return None
+    _root = root
+    _entries.extend(folders.values())
+    unreadable = _list(list(tops.values())[::-1])
+    return Found(_root, choice, [], sum(entry.size for entry in _entries), unreadable, True)
+
+
 def _locate(number: int) -> tuple[Tree, str]:
     if _entries[number].path:
         return Tree(_root), _entries[number].path
@@ -90,9 +132,9 @@ def _locate(number: int) -> tuple[Tree, str]:
     return Tree(folder), name
 
 
-def _list(top: Entry) -> list[str]:
+def _list(waiting: list[Entry]) -> list[str]:
     """Fill `_entries`, a folder before what is in it. Returns the paths that we may not read."""
-    unreadable, waiting = [], [top]
+    unreadable = []
     while waiting:
         entry = waiting.pop()
         place = os.path.join(_root, entry.path) if entry.path else _root
@@ -114,10 +156,11 @@ def _children(path: str, place: str) -> list[Entry]:
         return []
     entries = []
     for name in names:
-        try:
-            entry = describe(os.path.join(path, name), os.lstat(os.path.join(place, name)))
-            target = portable_target(os.path.join(place, name), _root) if entry.kind == LINK else ""
-        except FileNotFoundError:
-            continue
-        entries.append(entry._replace(content=target))
+        with contextlib.suppress(FileNotFoundError):
+            entries.append(_describe(f"{path}/{name}" if path else name, f"{place}/{name}", _root))
     return entries
+
+
+def _describe(path: str, place: str, root: str) -> Entry:
+    entry = describe(path, os.lstat(place))
+    return entry._replace(content=portable_target(place, root)) if entry.kind == LINK else entry

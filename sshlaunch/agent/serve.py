@@ -13,18 +13,22 @@ from typing import Any, Callable, Mapping, Sequence
 
 from . import (
     blobs,
+    environments,
     fencing,
     health,
     hosting,
     interfaces,
     kernel_log,
+    lines,
     machine,
     network,
     probe,
     processes,
     protocol,
     pull,
+    push,
     relay,
+    snapshots,
     stuck,
     sync,
 )
@@ -50,8 +54,11 @@ FUNCTIONS: tuple[Callable[..., Any], ...] = (
     *(machine.first_folder, machine.leave_mark, machine.has_mark, machine.remove_mark),
     *(network.own_address, network.route_to, network.listen, network.stop_listening, network.reach),
     *(hosting.start_supervisor, hosting.list_runs, hosting.look, hosting.read_logs),
-    *(hosting.open_line, hosting.send_on_line, hosting.receive_on_line),
-    *(pull.find, pull.page, pull.read, pull.changed),
+    *(hosting.open_line, lines.open_port, lines.send, lines.receive, lines.close),
+    *(pull.find, pull.page, pull.read, pull.changed, pull.digests),
+    *(push.begin, push.admit, push.write, push.keep, push.end),
+    *(snapshots.place, snapshots.use, snapshots.clean, sync.shipped),
+    *(environments.ensure, environments.progress, environments.clean),
     *(sync.visit, sync.follow, sync.listing, sync.begin, sync.put, sync.commit, sync.unlock, sync.leave),
 )
 
@@ -93,6 +100,7 @@ class Agent:
         self._introduce()
         self._uplink.attach(*streams, protocol.READY)
         self._loop.run()
+        push.tidy()
 
     def go_home(
         self, label: str, addresses: Sequence[str], port: int, pem: str, settings: protocol.Settings

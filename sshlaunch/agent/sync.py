@@ -6,15 +6,17 @@ use lock until the agent ends, and a writer needs that one alone too. The kernel
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import fcntl
 import json
 import os
+import shutil
 import time
 import zlib
 from typing import Literal, NamedTuple, Sequence
 
-from . import manifest, stuck
+from . import manifest, snapshots, stuck
 from .tree import FILE, FOLDER, LINK, OURS, Entry, Piece, Tree, sha256
 
 # Files wait here until all have come, so that a broken connection leaves the old version whole.
@@ -113,6 +115,8 @@ def begin(keep_locked: bool) -> Ready | Busy | Stale:
     if not _visit.wanted:
         packed = b"".join(data for _, data in sorted(_visit.listing.items()))
         _visit.wanted = [Entry(*fields) for fields in json.loads(zlib.decompress(packed))]
+        if snapshots.is_snapshot(_visit.tree.root):
+            _visit.wanted = [snapshots.anchored(entry, _visit.tree.root) for entry in _visit.wanted]
     _visit.lock(_visit.gate, fcntl.LOCK_EX)
     difference = manifest.Difference(_visit.tree, _visit.wanted)
     if not difference.changes:
@@ -130,9 +134,10 @@ def begin(keep_locked: bool) -> Ready | Busy | Stale:
             del files[path]
         else:
             _visit.tree.remove(path)
+    sources = snapshots.sources(_visit.tree.root) if snapshots.is_snapshot(_visit.tree.root) else []
+    needed = {entry for entry in files.values() if not any(_take_from(source, entry) for source in sources)}
     if not keep_locked:
         unlock()
-    needed = set(files.values())
     return Stale([n for n, entry in enumerate(_visit.wanted) if entry in needed])
 
 
@@ -187,11 +192,22 @@ def leave() -> None:
             tree.remove(card.path)
 
 
+def shipped(folder: str) -> list[Entry]:
+    """The files that a sync has put in a folder, as they were then."""
+    with stuck.waiting_for(f"the folder {folder}"), contextlib.suppress(OSError):
+        return [entry for entry in manifest.load(Tree(os.path.expanduser(folder))) if entry.kind == FILE][
+            :20_000
+        ]
+    return []
+
+
 def _finish(difference: manifest.Difference, records: list[Entry]) -> Ready:
     if difference.changes or set(records) != set(difference.records):
         manifest.save(_visit.tree, records)
     for name in _visit.tree.names(_INCOMING):
         _visit.tree.remove(f"{_INCOMING}/{name}")
+    if snapshots.is_snapshot(_visit.tree.root):
+        snapshots.link_the_rest(_visit.tree.root, _visit.wanted)
     _visit.lock(_visit.use, fcntl.LOCK_SH)
     _visit.tree.write([(_visit.card, 0, 1)], b"!")
     _visit.lock(_visit.gate, fcntl.LOCK_UN)
@@ -202,6 +218,18 @@ def _finish(difference: manifest.Difference, records: list[Entry]) -> Ready:
 def _staged(entry: Entry) -> str:
     """Named so that the next sync finds what an interrupted one has brought."""
     return f"{_INCOMING}/{sha256(os.fsencode(entry.path)).hexdigest()[:32]}"
+
+
+def _take_from(source: Tree, entry: Entry) -> bool:
+    """A copy and no hard link, as a job may write to its files."""
+    with contextlib.suppress(OSError):
+        found = source.look(entry.path)
+        if found is not None and (found.kind, found.size) == (FILE, entry.size):
+            shutil.copyfile(f"{source.root}/{entry.path}", f"{_visit.tree.root}/{_staged(entry)}")
+            if _has_come(entry):
+                return True
+    _visit.tree.remove(_staged(entry))
+    return False
 
 
 def _has_come(entry: Entry) -> bool:

@@ -60,6 +60,10 @@ def sha256(data: bytes = b"") -> Any:
     return hashlib.sha256(data)
 
 
+def digest_of(data: bytes) -> str:
+    return str(sha256(data).hexdigest()[:32])
+
+
 def digest(fd: int, size: int, on_read: Callable[[int], None] = lambda _: None) -> str:
     """Of the first `size` bytes only, so that a log may go on growing."""
     state = sha256()

@@ -14,6 +14,10 @@ from collections.abc import Sequence
 from ..errors import SshlaunchError
 from . import parser
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
 
 def main(argv: Sequence[str] | None = None) -> int:
     status = None
@@ -25,7 +29,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         name, values, rest = parser.parse(sys.argv[1:] if argv is None else argv)
         # Imported only now, so that --help and a mistyped option answer at once.
         module = importlib.import_module(f".{parser.COMMANDS[name].module}", __name__)
-        status = getattr(module, f"{name}_command")(values, rest)
+        status = getattr(module, f"{name}_command")(_with_settings(name, values), rest)
         if sys.stdout is not None:
             sys.stdout.flush()
     except SshlaunchError as error:
@@ -40,6 +44,24 @@ def main(argv: Sequence[str] | None = None) -> int:
             print(f"sshlaunch: {error}", file=sys.stderr)
             return 1 if status is None else int(status)
     return int(status or 0)
+
+
+def _with_settings(name: str, values: dict[str, Any]) -> dict[str, Any]:
+    from ..inputs import settings
+
+    command = parser.COMMANDS[name]
+    if name == "rerun":
+        return values
+    # A command that is about an earlier run takes its options from that.
+    is_new = "config" in command.spec.options() and not ("run" in values or "completion" in values)
+    flags = " ".join(usage for _, usage, _ in command.own).split()
+    own = tuple(switch for switch in settings.SWITCHES if f"--{switch.replace('_', '-')}" in flags)
+    found = settings.with_settings(
+        command.spec, values, own * is_new, search=is_new or "supervisor" in values
+    )
+    for text in () if found.values.get("quiet") else found.notes:
+        print(f"sshlaunch: {text}", file=sys.stderr)
+    return found.values | ({"origins": found.origins} if name == "run" else {})
 
 
 def _fill_closed_streams() -> None:

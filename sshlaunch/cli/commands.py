@@ -5,24 +5,39 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import json
-import shlex
-import sys
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from .. import launch
 from ..errors import InputError
-from ..inputs.request import JobRequest, read_job
-from ..inputs.secrets import stored_arguments
+from ..inputs.request import JobRequest, Request, read_job, read_request
+from ..inputs.selection import narrowed
 from ..inputs.slips import misplaced_option
 from ..inputs.spec import ClusterSpec, CommandSpec, JobSpec
 from ..launch.run import Run
-from ..plan.preview import preview
+from ..runs import origin
 from ..runs.results import RunResult
-from ..textfile import printable
 from .detach import detach
+from .dry_run import print_plan
+from .finding import located, run_name
 
 if TYPE_CHECKING:
     from ..launch.handed import HandedRun
+
+
+@dataclasses.dataclass(frozen=True)
+class Modes:
+    """What a job's command line holds beside its spec."""
+
+    dry_run: bool = False
+    detach: bool = False
+    json: bool = False
+    origins: Mapping[str, str] = dataclasses.field(default_factory=dict)
+
+    @classmethod
+    def take(cls, values: dict[str, Any]) -> Modes:
+        taken = {field.name: values.pop(field.name, None) for field in dataclasses.fields(cls)}
+        return cls(**{name: value for name, value in taken.items() if value})
 
 
 def run_command(values: dict[str, Any], words: list[str]) -> int:
@@ -31,7 +46,7 @@ def run_command(values: dict[str, Any], words: list[str]) -> int:
 
         print(completion_script(values["completion"]))
         return 0
-    dry_run, detached, as_json = (values.pop(name, False) for name in ("dry_run", "detach", "json"))
+    modes = Modes.take(values)
     if not words:
         raise InputError(
             "no script was given. Try `sshlaunch -H hostfile train.py`, or see `sshlaunch --help`"
@@ -39,8 +54,13 @@ def run_command(values: dict[str, Any], words: list[str]) -> int:
     request = read_job(JobSpec(words[0], words[1:], **values))
     if warning := misplaced_option(words[0], words[1:], values):
         request = dataclasses.replace(request, notes=(("warning", warning), *request.notes))
-    if dry_run:
-        _print_plan(request, as_json)
+    return launch_job(request, modes)
+
+
+def launch_job(request: JobRequest, modes: Modes) -> int:
+    detached, as_json = modes.detach, modes.json
+    if modes.dry_run:
+        print_plan(request, modes.origins, as_json)
         return 0
     if detached and as_json:
         raise InputError("--detach prints only the run's id. For JSON, ask `sshlaunch ps --json` afterwards")
@@ -61,9 +81,12 @@ def exec_command(values: dict[str, Any], words: list[str]) -> int:
 
 
 def pull_command(values: dict[str, Any], words: list[str]) -> int:
-    if len(words) not in (1, 2) or not all(words) or words[-1].startswith("-"):
-        raise InputError("expected `sshlaunch pull [OPTIONS] PATH [DEST]`. See `sshlaunch pull --help`")
-    return _finish(launch.start_pull(ClusterSpec(**values), words[0], [*words, "."][1])).returncode
+    merge = values.pop("merge", False)
+    return _finish(launch.start_pull(*_copy_words("pull", values, words), merge=merge)).returncode
+
+
+def push_command(values: dict[str, Any], words: list[str]) -> int:
+    return _finish(launch.start_push(*_copy_words("push", values, words))).returncode
 
 
 def _finish(run: Run | HandedRun, as_json: bool = False) -> RunResult:
@@ -76,33 +99,33 @@ def _finish(run: Run | HandedRun, as_json: bool = False) -> RunResult:
     return result
 
 
-def _print_plan(request: JobRequest, as_json: bool) -> None:
-    for level, text in request.notes:
-        print(f"sshlaunch: {'warning: ' * (level == 'warning')}{text}", file=sys.stderr)
-    plan, rank_command = preview(request)
-    if as_json:
-        print(json.dumps(plan, indent=2))
-        return
-    nodes = plan["nodes"]
-    shared = {
-        name: value
-        for name, value in nodes[0]["env"].items()
-        if all((name, value) in n["env"].items() for n in nodes)
-    }
-
-    def variables(env: dict[str, str | None]) -> list[str]:
-        return [
-            f"  {name}={'<found at launch>' if value is None else value}"
-            for name, value in sorted(env.items())
-        ]
-
-    lines = [
-        f"world size: {plan['world_size'] or '<found at launch>'}",
-        f"each rank runs: {shlex.join(stored_arguments(rank_command))}",
-    ]
-    lines += ["on every host:", *variables(shared)]
-    for node in nodes:
-        lines += [f"{node['host']}: node rank {node['node_rank']}, slots: {node['slots'] or '<its GPUs>'}"]
-        lines += [f"  $ {shlex.join(stored_arguments(node['command']))}"]
-        lines += variables({name: value for name, value in node["env"].items() if name not in shared})
-    print("\n".join(map(printable, lines)))
+def _copy_words(name: str, values: dict[str, Any], words: list[str]) -> tuple[Request[ClusterSpec], str, str]:
+    if len(words) not in (1, 2) or not all(words) or words[-1].startswith("-"):
+        raise InputError(f"expected `sshlaunch {name} [OPTIONS] PATH [DEST]`. See `sshlaunch {name} --help`")
+    if "run" not in values:
+        # Neither command runs any Python of the job's.
+        return read_request(ClusterSpec(**values).replace(deps=None)), words[0], [*words, "."][1]
+    if values.keys() & {"hostfile", "hosts", "workdir"}:
+        raise InputError(
+            "--run names the hosts and their folders. To take fewer, use --include or --num-nodes"
+        )
+    with located({}, run_name([values.pop("run")])) as run:
+        record = run.record
+    # A host that was replaced may be dead, so only those of the last attempt count.
+    nodes = record["attempts"][-1]["nodes"] if record["attempts"] else []
+    if not nodes:
+        raise InputError(
+            f"run {record['run_id']} has started nothing. Name another run, or the hosts with -H"
+        )
+    narrowing = ClusterSpec(
+        **{key: values.pop(key) for key in ("include", "exclude", "num_nodes") if key in values}
+    )
+    ships = {"snapshot": any(map(record.get("options", {}).get, ("sync", "snapshot")))}
+    request = origin.request_to_hosts(
+        record, {node["host"]: node["workdir"] for node in nodes}, values | ships
+    )
+    return (
+        dataclasses.replace(request, selection=narrowed(request.selection, narrowing)),
+        words[0],
+        [*words, "."][1],
+    )

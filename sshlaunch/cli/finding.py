@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from ..errors import InputError, SshlaunchError
 from ..runs.folder import RunFolder, copies_folder
-from ..runs.stored import StoredRun, all_runs, default_run, find_run, latest_first, pick_id
+from ..runs.stored import StoredRun, all_runs, default_run, find_run, latest_first, named, pick_id
 from ..textfile import printable
 
 if TYPE_CHECKING:
@@ -140,9 +140,11 @@ def _runs_on(visit: Visit, name: str | None, cleanup: contextlib.ExitStack) -> l
         return None
 
     with concurrent.futures.ThreadPoolExecutor(16) as threads:
-        return latest_first(
-            [*filter(None, threads.map(fetch, ids if name is None else [pick_id(ids, name)]))]
-        )
+        runs = latest_first([*filter(None, threads.map(fetch, ids))])
+    if name is None:
+        return runs
+    found = named(runs, name)
+    return [found] if found else [run for run in runs if run.folder.run_id == pick_id(ids, name)]
 
 
 def _none_on(visit: Visit) -> Sequence[StoredRun]:

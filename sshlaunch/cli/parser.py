@@ -40,21 +40,23 @@ def _json(text: str) -> tuple[str, str, str]:
     return spec.OUTPUT, "--json", text
 
 
+_OF_JOBS = (
+    (spec.PROGRAM, "--dry-run", "print the plan without connecting"),
+    (spec.SUPERVISION, "--detach", "print the run's id once the ranks are up, and go on in the background"),
+    _json("print the plan, or at the end the result, as JSON"),
+)
+_OF_RUN = (spec.HOSTS, "--run RUN", "take the hosts and their working folders from this run")
+_MOST_USED = (
+    "--hostfile", "--num-nodes", "--nproc-per-node", "--sync", "--deps", "--env", "--hparams", "--max-restarts",
+    "--detach", "--name",
+)  # fmt: skip
+
 COMMANDS = {
     "run": Command(
         "commands",
         spec.JobSpec,
         texts.RUN,
-        (
-            (spec.PROGRAM, "--dry-run", "print the plan without connecting"),
-            (
-                spec.SUPERVISION,
-                "--detach",
-                "print the run's id once the ranks are up, and go on in the background",
-            ),
-            _json("print the plan, or at the end the result, as JSON"),
-            (spec.OUTPUT, "--completion SHELL", "print the completion script for bash or zsh"),
-        ),
+        (*_OF_JOBS, (spec.OUTPUT, "--completion SHELL", "print the completion script for bash or zsh")),
         takes_program=True,
     ),
     "check": Command(
@@ -67,7 +69,24 @@ COMMANDS = {
         (_json("print the result as JSON at the end"),),
         takes_program=True,
     ),
-    "pull": Command("commands", spec.ClusterSpec, texts.PULL),
+    "pull": Command(
+        "commands",
+        spec.ClusterSpec,
+        texts.PULL,
+        (_OF_RUN, (spec.OUTPUT, "--merge", "join the hosts' files in DEST itself, unless any conflict")),
+    ),
+    "push": Command("commands", spec.ClusterSpec, texts.PUSH, (_OF_RUN,)),
+    "rerun": Command("rerun", spec.JobSpec, texts.RERUN, _OF_JOBS),
+    "clean": Command(
+        "clean",
+        options.Spec,
+        texts.CLEAN,
+        (
+            (spec.OUTPUT, "--older-than DAYS", "only what has not been in use for this long (default: 30)"),
+            (spec.OUTPUT, "--yes", "do not ask"),
+            (spec.OUTPUT, "--only-here", "leave the hosts alone, as when they are gone"),
+        ),
+    ),
     "ps": Command("ps", spec.VisitSpec, texts.PS, (_json("list every run as JSON"),)),
     "logs": Command(
         "runs",
@@ -108,7 +127,7 @@ COMMANDS = {
 
 
 # A script may have had one of these names before the command did.
-_NEWER = ("top", "debug")
+_NEWER = ("top", "debug", "rerun", "push", "clean")
 
 
 class _Parser(argparse.ArgumentParser):
@@ -138,7 +157,12 @@ def build(name: str) -> argparse.ArgumentParser:
         allow_abbrev=False,
         add_help=False,
     )
+    first = parser.add_argument_group("what most jobs need")
     groups = {title: parser.add_argument_group(title) for title in spec.GROUPS}
+
+    def group_of(flags: Sequence[str], title: str) -> Any:
+        return first if name == "run" and set(flags) & set(_MOST_USED) else groups[title]
+
     for keyword, option in command.spec.options().items():
         default = option.default
         shown = f"{default:g}" if isinstance(default, float) else default if isinstance(default, str) else ""
@@ -146,11 +170,11 @@ def build(name: str) -> argparse.ArgumentParser:
         if option.metavar:
             kind = {"action": "append" if option.repeat else "store", "metavar": option.metavar}
         text = option.text + (f" (default: {shown})" if shown else "")
-        groups[option.group].add_argument(*option.flags, dest=keyword, help=text, **kind)
+        group_of(option.flags, option.group).add_argument(*option.flags, dest=keyword, help=text, **kind)
     for group, usage, text in command.own:
         flags, metavar = options.split_usage(usage)
         kind = {"metavar": metavar} if metavar else {"action": "store_true"}
-        groups[group].add_argument(*flags, help=text, **kind)
+        group_of(flags, group).add_argument(*flags, help=text, **kind)
     groups[spec.OUTPUT].add_argument("--version", action="version", version=f"sshlaunch {__version__}")
     groups[spec.OUTPUT].add_argument("-h", "--help", action="help", help="show this text")
     return parser
@@ -159,7 +183,8 @@ def build(name: str) -> argparse.ArgumentParser:
 def parse(argv: Sequence[str]) -> tuple[str, dict[str, Any], list[str]]:
     """The command, the options given by keyword, and the words from the first that is no option.
 
-    Where the options are those of a spec, `spelled` is among them, as the spec takes it.
+    Where the options are those of a spec, `spelled` is among them, as the spec takes it. An option that
+    --no-NAME has turned off is None.
     """
     words = list(argv)
     if not words:
@@ -167,8 +192,11 @@ def parse(argv: Sequence[str]) -> tuple[str, dict[str, Any], list[str]]:
     is_script = bool(words) and words[0] in _NEWER and os.path.isfile(words[0])
     name = words.pop(0) if words and words[0] in COMMANDS and not is_script else "run"
     parser = build(name)
-    ours, spelled, rest = _split(parser, words, everywhere=not COMMANDS[name].takes_program)
-    values = vars(parser.parse_args(ours))
+    more = None
+    if name == "rerun" and "--" in words:
+        words, more = words[: words.index("--")], words[words.index("--") + 1 :]
+    ours, spelled, off, rest = _split(parser, words, everywhere=not COMMANDS[name].takes_program)
+    values = vars(parser.parse_args(ours)) | dict.fromkeys(off) | ({"args": more} if more else {})
     if COMMANDS[name].spec.options():
         values["spelled"] = spelled
     return name, values, rest
@@ -176,8 +204,8 @@ def parse(argv: Sequence[str]) -> tuple[str, dict[str, Any], list[str]]:
 
 def _split(
     parser: argparse.ArgumentParser, words: list[str], *, everywhere: bool
-) -> tuple[list[str], dict[str, str], list[str]]:
-    """Our options, the name by which each was given, and the rest.
+) -> tuple[list[str], dict[str, str], set[str], list[str]]:
+    """Our options, the name by which each was given, those that were turned off, and the rest.
 
     With `everywhere`, options may follow other words, as in `logs RUN -f`.
     argparse never sees a script's words: it would drop a `--`, and take some of the others for ours.
@@ -185,6 +213,7 @@ def _split(
     known = parser._option_string_actions
     ours: list[str] = []
     spelled: dict[str, str] = {}
+    off: set[str] = set()
     rest: list[str] = []
     while words and (everywhere or not rest):
         word = words.pop(0)
@@ -204,6 +233,12 @@ def _split(
                     parser.error(f"{flag} takes no value")
                 words.insert(0, f"-{value}")
                 joined = value = ""
+        if flag not in known and flag.startswith("--no-") and f"--{flag[5:]}" in known:
+            if joined:
+                parser.error(f"{flag} takes no value")
+            off.add(known[f"--{flag[5:]}"].dest)
+            ours = [word for word in ours if known[word.partition("=")[0]].dest not in off]
+            continue
         if flag not in known:
             _refuse_unknown(parser, flag)
         if known[flag].nargs != 0 and not joined:
@@ -212,9 +247,10 @@ def _split(
             joined, value = "=", words.pop(0)
         # In its long form, where an empty value, or one that starts with a dash, stays what it is.
         long = max(known[flag].option_strings, key=lambda name: name.startswith("--"))
+        off.discard(known[flag].dest)
         ours.append(long + joined + value)
         spelled[known[flag].dest] = word.partition("=")[0] if word.startswith("--") else f"{flag}/{long}"
-    return ours, spelled, rest + words
+    return ours, spelled, off, rest + words
 
 
 def _refuse_unknown(parser: argparse.ArgumentParser, flag: str) -> NoReturn:

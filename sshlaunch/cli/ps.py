@@ -29,6 +29,8 @@ def _show(runs: list[StoredRun], name: str | None, values: dict[str, Any]) -> in
         return 0
     shown = [run for index, run in enumerate(runs) if run.live or index < _RECENT]
     rows = [["RUN", "STATUS", "TIME", "RANKS", "HOSTS", "COMMAND"], *map(_row, shown)]
+    if any(names := [run.record.get("name") or "" for run in shown]):
+        rows = [[row[0], name, *row[1:]] for row, name in zip(rows, ["NAME", *names], strict=True)]
     print("\n".join(aligned(rows)))
     if name is not None and runs:
         print("\n".join(map(printable, _describe(_details(runs[0]), runs[0].status == "died"))))
@@ -53,6 +55,8 @@ def summary(run: StoredRun) -> dict[str, Any]:
     )
     return {
         **{key: record[key] for key in copied},
+        "name": record.get("name"),
+        "git": record.get("git"),
         "status": run.status,
         "hosts": [node["host"] for node in attempts[-1]["nodes"]] if attempts else record["hosts"],
         "ranks": len(attempts[-1]["ranks"]) if attempts else 0,

@@ -14,12 +14,14 @@ RUN = Text(
     """sshlaunch [run] [OPTIONS] SCRIPT [ARGS...]
        sshlaunch check [OPTIONS] [SCRIPT]      is this cluster ready?
        sshlaunch exec [OPTIONS] COMMAND...     a shell command on every host
-       sshlaunch pull [OPTIONS] PATH [DEST]    copy results back
-       sshlaunch ps | logs [-f] | top | stacks | debug | stop [RUN]""",
+       sshlaunch pull | push [OPTIONS] PATH [DEST]    copy results back, or data out
+       sshlaunch ps | logs [-f] | top | stacks | debug | stop | rerun [RUN]
+       sshlaunch clean                         remove old runs""",
     """Run a PyTorch script on every host of a pool, over SSH. With no hosts named,
 on this node of a SageMaker, TF_CONFIG or srun job; on the Slurm, PBS, LSF or
 Grid Engine allocation; or else on this machine.
-Everything after SCRIPT belongs to the script. Long options take - or _.""",
+Everything after SCRIPT belongs to the script. Long options take - or _.
+Any option can stand in sshlaunch.toml, and --no-NAME turns it off again.""",
     """examples:
   sshlaunch -H hostfile train.py --epochs 3
   sshlaunch -w 'node[1-4]:8' --hparams base.json --hparams big.json train.py
@@ -50,16 +52,45 @@ A host that fails stops no other. The exit status is the largest of the hosts'."
 
 PULL = Text(
     "sshlaunch pull [OPTIONS] PATH [DEST]",
-    """Copy a file or a folder from every host into DEST/HOST/. DEST is the current
+    """Copy a file, a folder or a glob from every host into DEST/HOST/. DEST is the current
 folder by default. PATH is relative to the hosts' working folder, or else to the
 copy that --sync made. What is already here is skipped. A host without PATH is
 named, and is no failure unless all lack it.""",
     """examples:
   sshlaunch pull -H hostfile checkpoints results
-  sshlaunch pull -H hostfile --num-nodes 1 checkpoints/last.pt""",
+  sshlaunch pull -H hostfile --num-nodes 1 checkpoints/last.pt
+  sshlaunch pull --run 3fa91c --merge 'checkpoints/*.pt' results""",
 )
 
-_RUN = "RUN is a run's id, its start, or its last six characters"
+PUSH = Text(
+    "sshlaunch push [OPTIONS] PATH [DEST]",
+    """Copy a file, a folder or a glob into the folder DEST on every host. DEST starts from
+the hosts' working folder, or else from the copy that --sync makes. What is already
+there is skipped.""",
+    """examples:
+  sshlaunch push -H hostfile --sync data
+  sshlaunch push -H hostfile last.pt checkpoints""",
+)
+
+_RUN = "RUN is a run's --name, its id, or the id's start or last six characters"
+
+RERUN = Text(
+    "sshlaunch rerun [RUN] [OPTIONS] [-- ARGS...]",
+    "Repeat a job with its options and arguments, and with its code if it had a snapshot.\n"
+    f"OPTIONS replace the run's own, and ARGS are added to the script's.\n{_RUN}; by default the latest job.",
+    """examples:
+  sshlaunch rerun
+  sshlaunch rerun baseline --num-nodes 8 --name big -- --lr 0.1""",
+)
+
+CLEAN = Text(
+    "sshlaunch clean [--older-than DAYS] [--yes]",
+    """Remove old runs here, and their snapshots and unused environments on the hosts.
+It lists them and asks first. It leaves live runs alone, and every file that a job wrote.""",
+    """examples:
+  sshlaunch clean
+  sshlaunch clean --older-than 7 --yes""",
+)
 
 PS = Text(
     "sshlaunch ps [OPTIONS] [RUN]",

@@ -77,6 +77,9 @@ def last_words(ended: RankExited) -> tuple[str, list[str], list[str]]:
     )
     # It alone says which check failed, and it comes before the traceback, once for each of a kernel's threads.
     assertion = [line[:_LINE_WIDTH] for line in tracebacks.clean_lines(ended.err) if _is_assertion(line)][-1:]
+    if lines and not traceback and re.match(r"\S+: error: ", lines[-1]):
+        # What comes before is argparse's whole usage.
+        lines = lines[-1:]
     shown = assertion + (_shortened(lines) if traceback else lines[-_LAST_LINES:])
     error = tracebacks.root_error(traceback).split("\n")[:1]
     return (

@@ -156,7 +156,7 @@ def _quote(
     if ended is None or outcome.plan is None:
         return [], []
     stream, shown, error = accounts.last_words(ended)
-    hint = hints.for_failure(
+    hint = outcome.hint or hints.for_failure(
         ended, next(node.python for node in outcome.plan.nodes if node.host.label == ended.host)
     )
     notes = [f"hint: {hint}"] if hint else []

@@ -10,9 +10,12 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from ..agent.tree import FILE, FOLDER, LINK, OURS, Entry, Tree, describe, digest, portable_target
+from ..agent.tree import FILE, FOLDER, LINK, OURS, Entry, Tree, describe, digest, digest_of, portable_target
 from ..errors import InputError
 from ..inputs.copy import project_name
+from ..inputs.request import Request
+from ..inputs.spec import ClusterSpec
+from ..runs.folder import RunFolder
 from ..textfile import printable
 from .ignore import IGNORE_FILE, Rules, rules_above
 
@@ -21,12 +24,21 @@ _NEVER = (".git", ".ssh", "__pycache__")
 _FOREIGN = ("pyvenv.cfg", "conda-meta", OURS)
 # On a file system with coarse times, a file this young can change again and keep them.
 _YOUNG_NS = 2 * 10**9
+# So much of a project is held as it is. The largest files beyond that are only checked for a change.
+_MOST_HELD = 256 << 20
 
 
 class Project:
     """`entries` lists a folder before what is in it. `on_step` may raise, to cut the work short."""
 
-    def __init__(self, folder: str, runs_folder: str, on_step: Callable[[int], None]) -> None:
+    def __init__(
+        self, request: Request[ClusterSpec], on_step: Callable[[int], None] = lambda _: None
+    ) -> None:
+        folder, runs_folder = request.folder, RunFolder.new(request.spec.log_dir).path.parent
+        self.left_out: list[str] = []
+        # Where each file that is held begins, in a temporary one.
+        self._held: dict[str, int] = {}
+        self._holder = -1
         self.tree = Tree(os.path.realpath(folder))
         self._folder = folder
         self._runs_folder = os.path.realpath(runs_folder)
@@ -38,6 +50,29 @@ class Project:
         self._cache = self._load_cache()
         with _reading():
             self.entries = self._list("", rules_above(self.tree.root)) or []
+
+    @classmethod
+    def held(cls, request: Request[ClusterSpec]) -> Project:
+        """As it is now, whatever becomes of its files."""
+        project, offset = cls(request), 0
+        with _reading(), tempfile.TemporaryFile() as holder:
+            for index, entry in sorted(enumerate(project.entries), key=lambda pair: pair[1].size):
+                if entry.kind == FILE and offset + entry.size <= _MOST_HELD:
+                    data = project.tree.read(entry.path, 0, entry.size)
+                    project.entries[index] = entry._replace(size=len(data), content=digest_of(data))
+                    project._held[entry.path], offset = offset, offset + holder.write(data)
+            project._holder = os.dup(holder.fileno())
+        return project
+
+    def close(self) -> None:
+        holder, self._holder, self._held = self._holder, -1, {}
+        if holder >= 0:
+            os.close(holder)
+
+    def read(self, path: str, offset: int, length: int) -> bytes:
+        if path in self._held:
+            return os.pread(self._holder, length, self._held[path] + offset)
+        return self.tree.read(path, offset, length)
 
     @property
     def unseen(self) -> list[Entry]:
@@ -51,7 +86,9 @@ class Project:
             if entry.kind == FILE:
                 stamp = self._stamps[entry.path]
                 _, known_stamp, content = self._cache.get(entry.path, (0, "", ""))
-                if not stamp or stamp != known_stamp:
+                if entry.content:
+                    content = entry.content
+                elif not stamp or stamp != known_stamp:
                     with _reading(), self.tree.opened(entry.path) as fd:
                         content = digest(fd, entry.size, self._on_step)
                 self.entries[index] = entry._replace(content=content)
@@ -69,14 +106,17 @@ class Project:
         if path and (is_run or not names.isdisjoint(_FOREIGN)):
             return None
         rules = rules.inside(place)
-        entries = []
+        entries: list[Entry] = []
         for child in children:
             self._on_step(0)
+            inner, before = f"{path}/{child.name}" if path else child.name, len(entries)
             left_out = child.name in _NEVER or child.name.startswith(OURS)
             if not (left_out or rules.ignore(child.path, child.is_dir(follow_symlinks=False))):
                 # An editor's scratch file may be gone already.
                 with contextlib.suppress(FileNotFoundError):
-                    entries += self._entries_of(os.path.join(path, child.name), child, rules)
+                    entries += self._entries_of(inner, child, rules)
+            if len(entries) == before and not child.name.startswith((OURS, "__pycache__")):
+                self.left_out.append(inner + "/" * child.is_dir(follow_symlinks=False))
         return entries if entries or not children else None
 
     def _entries_of(self, path: str, child: os.DirEntry[str], rules: Rules) -> list[Entry]:

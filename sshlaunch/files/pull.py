@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import collections
+import contextlib
 import dataclasses
 import os
-from collections.abc import Iterator
+from collections.abc import Awaitable, Iterator, Mapping
 from pathlib import Path
 
 from ..agent import pull as theirs
-from ..agent.tree import Entry, Piece
+from ..agent.receiver import Receiver
+from ..agent.tree import FILE, FOLDER, Entry, Piece
 from ..errors import InputError
 from ..hosts import Host, fold
 from ..inputs.copy import path_in_copy
@@ -20,22 +23,32 @@ from ..remote.group import AgentGroup
 from ..runs.events import Level, Notice, Outcome, Problem
 from ..textfile import printable
 from ..transport.stream import Unfit
-from .pull_target import PullTarget
-from .transfer import Meter, amount, batches, files, on_disk, pipeline, some
+from .ignore import IGNORE_FILE
+from .transfer import Meter, amount, batches, files, name_of, on_disk, pipeline, some
 
 
 class _Missing(Unfit):
     """The host has no such path."""
 
 
-async def pull(agents: AgentGroup, path: str, destination: str) -> Outcome:
+async def pull(agents: AgentGroup, path: str, destination: str, *, merge: bool) -> Outcome:
     request = agents.request
     destination = os.path.expanduser(destination)
     await on_disk(_check_destination, destination)
     await agents.connect(request.pool.hosts)
     failures, meter = agents.failures(request.pool.hosts), Meter(agents.emit, "pulling")
-    pulls = {client.host: _Pull(request, client, path, destination, meter) for client in agents.alive}
-    done, more = await agents.each("pulling", agents.alive, lambda client: pulls[client.host].run())
+    pulls = {client.host: _Pull(request, client, path, meter) for client in agents.alive}
+    found, more = await agents.each("pulling", agents.alive, lambda client: pulls[client.host].find())
+    if merge and (conflicts := await _share_out(agents, {host: pulls[host] for host in found})):
+        cause = "nothing was pulled, as hosts have different files under one name. Pull without --merge"
+        return Outcome("failed", 1, problems=conflicts, cause=cause)
+
+    def run(client: AgentClient) -> Awaitable[None]:
+        place = os.path.split(os.path.realpath(destination)) if merge else (destination, client.label)
+        return pulls[client.host].run(*place)
+
+    done, most = await agents.each("pulling", agents.of(found), run)
+    more += most
     agents.tell((host.label, *line) for host in pulls for line in pulls[host].remarks())
     missing = [Problem(host.label, str(error)) for host, error in more if isinstance(error, _Missing)]
     bad = outcome_of(failure for failure in failures + more if not isinstance(failure[1], _Missing))
@@ -45,7 +58,7 @@ async def pull(agents: AgentGroup, path: str, destination: str) -> Outcome:
     if missing:
         # No failure: as a rule, only the first rank saves.
         agents.tell((problem.host, "warning", f"there is no {path}") for problem in missing)
-    summary = _summary({host: pulls[host].target for host in done}, destination)
+    summary = _summary({host: pulls[host].target for host in done}, destination, merge)
     if bad is None and not gaps:
         return Outcome("succeeded", 0, cause=summary)
     if done:
@@ -59,9 +72,7 @@ async def pull(agents: AgentGroup, path: str, destination: str) -> Outcome:
 class _Pull:
     """The copy from one host."""
 
-    def __init__(
-        self, request: Request[ClusterSpec], client: AgentClient, path: str, destination: str, meter: Meter
-    ) -> None:
+    def __init__(self, request: Request[ClusterSpec], client: AgentClient, path: str, meter: Meter) -> None:
         self._request = request
         self._client = client
         self._path = path
@@ -70,17 +81,26 @@ class _Pull:
         self._others: list[str] = []
         self._fell_back = False
         self._unreadable: list[str] = []
-        name = os.path.basename(os.path.normpath(path))
-        self.target = PullTarget(destination, client.label, "" if name in (".", "..", "~") else name)
+        self._name = name_of(path)
+        self._is_from_copy = False
+        # The numbers of the entries that another host supplies.
+        self.spared: set[int] = set()
+        self.target = Receiver("", "", "")
 
-    async def run(self) -> None:
+    async def listing(self) -> list[Entry]:
+        entries: list[Entry] = []
+        while page := await self._client.call(theirs.page, start=len(entries)):
+            entries += page
+        return entries
+
+    async def run(self, parent: str, folder: str) -> None:
+        self.target = Receiver(parent, folder, self._name)
         try:
-            from_copy = await self._find()
             try:
-                await on_disk(self.target.open, self._request.folder if from_copy else None)
+                await on_disk(self._open)
                 start = 0
                 while page := await self._client.call(theirs.page, start=start):
-                    await self._fetch(await on_disk(self.target.admit, page, start))
+                    await self._fetch(await on_disk(self.target.admit, page, start, self.spared))
                     start += len(page)
                     self._meter.advance(self.target.take_skipped_size(), moved=False)
             finally:
@@ -110,8 +130,15 @@ class _Pull:
             texts.append(f"changed or deleted there during the copy: {some(self.target.torn)}. Pull again")
         return texts
 
-    async def _find(self) -> bool:
-        """Returns whether the path lies in a folder that --sync has made."""
+    def _open(self) -> None:
+        """--sync is kept from shipping the results back to every host."""
+        folder = Path(self.target.folder)
+        is_in_project = folder.resolve().is_relative_to(os.path.realpath(self._request.folder))
+        if self.target.open() and self._is_from_copy and is_in_project:
+            with contextlib.suppress(FileExistsError), (folder / IGNORE_FILE).open("x") as file:
+                file.write("# Made by `sshlaunch pull`, so that --sync does not ship these files back.\n*\n")
+
+    async def find(self) -> None:
         request, host = self._request, self._client.host
         folders = [request.folder_on(host)]
         if not (host.workdir or request.spec.workdir or request.spec.sync):
@@ -129,7 +156,8 @@ class _Pull:
         self._others = [] if request.spec.sync else found.others
         self._fell_back = not request.spec.sync and bool(found.choice)
         self._meter.total += found.size
-        return request.spec.sync or self._fell_back
+        self._is_from_copy = request.spec.ships or self._fell_back
+        self._name = "" if found.is_glob else self._name
 
     async def _fetch(self, wanted: dict[int, Entry]) -> None:
         async def fetch(pieces: list[Piece]) -> None:
@@ -144,6 +172,37 @@ class _Pull:
             await on_disk(self.target.keep, wanted, changed)
 
 
+async def _share_out(agents: AgentGroup, pulls: Mapping[Host, _Pull]) -> tuple[Problem, ...]:
+    """Have each path come from the first host that has it. Returns those on which hosts disagree."""
+    listings = await agents.all(
+        "comparing files", agents.of(pulls), lambda client: pulls[client.host].listing()
+    )
+    owners: dict[str, dict[Host, int]] = collections.defaultdict(dict)
+    for host, entries in listings.items():
+        for number, entry in enumerate(entries):
+            owners[entry.path][host] = number
+
+    async def with_digests(client: AgentClient) -> None:
+        entries = listings[client.host]
+        numbers = [
+            number for number, one in enumerate(entries) if one.kind == FILE and len(owners[one.path]) > 1
+        ]
+        for number, digest in zip(numbers, await client.call(theirs.digests, numbers=numbers), strict=False):
+            entries[number] = entries[number]._replace(content=digest)
+
+    await agents.all("comparing files", agents.of(pulls), with_digests)
+    conflicts: dict[Host, list[str]] = collections.defaultdict(list)
+    for path, numbers in owners.items():
+        versions = [listings[host][number] for host, number in numbers.items()]
+        for host, number in list(numbers.items())[1:]:
+            if versions[0].kind != FOLDER:
+                pulls[host].spared.add(number)
+        if len({(one.kind, one.size, one.content) for one in versions}) > 1:
+            for host in numbers:
+                conflicts[host].append(path or "that file")
+    return tuple(Problem(host.label, some(paths)) for host, paths in conflicts.items())
+
+
 def _check_destination(destination: str) -> None:
     path = Path(destination).absolute()
     there = next(place for place in (path, *path.parents) if os.path.lexists(place))
@@ -153,10 +212,10 @@ def _check_destination(destination: str) -> None:
         )
 
 
-def _summary(targets: dict[Host, PullTarget], destination: str) -> str:
+def _summary(targets: dict[Host, Receiver], destination: str, merge: bool) -> str:
     count, size = sum(x.count for x in targets.values()), sum(x.size for x in targets.values())
     skipped = sum(target.skipped for target in targets.values())
     labels = [host.label for host in targets]
-    folder = os.path.join(destination, labels[0] if len(labels) == 1 else "HOST", "")
+    folder = os.path.join(destination, "" if merge else labels[0] if len(labels) == 1 else "HOST", "")
     rest = f"; {skipped:,} already there" if skipped else ""
     return f"pulled {files(count)} ({amount(size)}) from {fold(labels)} into {folder}{rest}"

@@ -1,9 +1,10 @@
-"""What `--sync` and `pull` share: cutting files into requests, pacing those, and showing progress."""
+"""What `--sync`, `pull` and `push` share: cutting files into requests, pacing those, and showing progress."""
 
 from __future__ import annotations
 
 import asyncio
 import contextlib
+import os
 import time
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from typing import ParamSpec, TypeVar
@@ -90,6 +91,12 @@ class Meter:
             of = f" of {amount(self.total)}" if self.total else ""
             rate = amount(self._moved / max(now - self._began, 0.1))
             self._emit(Progress(f"{self._doing}: {amount(self._done)}{of}, {rate}/s"))
+
+
+def name_of(path: str) -> str:
+    """What a copy is called. Nothing stands for the content of a folder."""
+    name = os.path.basename(os.path.normpath(path))
+    return "" if name in (".", "..", "~") else name
 
 
 def amount(size: float) -> str:

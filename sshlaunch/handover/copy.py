@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 import json
 import os
@@ -15,6 +16,7 @@ from pathlib import Path
 
 from ..agent import hosting
 from ..errors import InputError, SshlaunchError
+from ..remote.lines import splice
 from ..runs.folder import RunFolder, copies_folder, handed_folder
 from ..runs.stored import StoredRun
 from ..textfile import printable
@@ -39,7 +41,7 @@ class Copy:
         self._visit = visit
         self._run_id = run_id
         self._with_logs = path is None
-        self._threads: list[threading.Thread] = []
+        self._thread: threading.Thread | None = None
         self._closing = threading.Event()
 
     def update(self, wait: float = 0) -> StoredRun:
@@ -96,14 +98,14 @@ class Copy:
                         say(f"in touch with {self._visit.label} again")
                     trouble = None
 
-        self._threads.append(self._visit.background.thread("copy", run))
+        self._thread = self._visit.background.thread("copy", run)
 
     def close(self) -> None:
         """This ends the visit too."""
         self._closing.set()
         self._visit.close()
-        for thread in self._threads:
-            thread.join()
+        if self._thread is not None:
+            self._thread.join()
 
     def _missing(self, sizes: Mapping[str, int]) -> Iterator[list[tuple[str, int, int]]]:
         batch: list[tuple[str, int, int]] = []
@@ -129,25 +131,12 @@ class Copy:
         except SshlaunchError as error:
             raise InputError(f"lost touch with {self._visit.label}: {error}. Try again") from None
         ours, theirs = socket.socketpair()
+        client = self._visit.client
 
-        def outwards() -> None:
-            with contextlib.suppress(SshlaunchError, OSError):
-                for data in iter(lambda: ours.recv(1 << 16), b""):
-                    self._visit.call(hosting.send_on_line, number=number, data=data)
-                self._visit.call(hosting.send_on_line, number=number, data=b"")
+        async def join() -> None:
+            await splice(client, number, *await asyncio.open_connection(sock=ours))
 
-        def inwards() -> None:
-            sender = self._visit.background.thread("line", outwards)
-            with ours:
-                with contextlib.suppress(SshlaunchError, OSError):
-                    while data := self._visit.call(hosting.receive_on_line, number=number):
-                        ours.sendall(data)
-                with contextlib.suppress(OSError):
-                    ours.shutdown(socket.SHUT_RDWR)
-                sender.join()
-
-        self._threads = [*filter(threading.Thread.is_alive, self._threads)]
-        self._threads.append(self._visit.background.thread("line", inwards))
+        self._visit.start(join)
         return theirs
 
 

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 
 from ..errors import SshlaunchError
 from ..hosts import fold
+from ..runs.forwards import Forwards
 from .copy import Copy
 from .send import Rejoiner
 from .visit import Visit
@@ -19,7 +20,7 @@ _LOOK_INTERVAL = 10.0
 def following(
     visit: Visit, copy: Copy, say: Callable[[str], None], trouble: Exception | None = None
 ) -> Iterator[None]:
-    """Keep the copy up to date, and give new agents to hosts that lack one. The visit ends with the block."""
+    """Keep the copy up to date, forward ports, and give new agents to hosts that lack one. It ends the visit."""
     rejoiner, over = Rejoiner(visit, copy), threading.Event()
 
     def look_for_hosts() -> None:
@@ -30,6 +31,13 @@ def following(
                 if back := rejoiner.look():
                     say(f"logged in to {fold(back)} again, for the supervisor")
 
+    forwards = None
+    try:
+        forwards = Forwards(visit.access.forwards, copy.folder.forward or copy.folder.control)
+        for text in forwards.notes:
+            say(text)
+    except SshlaunchError as error:
+        say(f"warning: {error}")
     visit.group.logins.prompter.mute()
     copy.keep_up(say, trouble)
     thread = visit.background.thread("rejoin", look_for_hosts)
@@ -37,6 +45,8 @@ def following(
         yield
     finally:
         over.set()
+        if forwards is not None:
+            forwards.close()
         copy.close()
         while thread.is_alive():
             rejoiner.interrupt()

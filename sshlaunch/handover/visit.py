@@ -42,6 +42,7 @@ class Access:
     options: Mapping[str, Any]
     python: str = sys.executable
     hosts: tuple[Host, ...] = ()
+    forwards: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, host: Host, spec: ClusterSpec, hosts: Sequence[Host] = ()) -> Access:

@@ -5,19 +5,21 @@ from __future__ import annotations
 import json
 import os
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from decimal import Decimal
 
 from sshlaunch.errors import InputError
+from sshlaunch.inputs.formats import read_toml_object, read_yaml_object
 from sshlaunch.inputs.jsonc import Member, Number, Value, dumps, read_object
-from sshlaunch.textfile import MIB, check_word, excerpt, input_error, quoted, read_text
+from sshlaunch.textfile import MIB, TextFile, check_word, excerpt, input_error, quoted, read_text
 
 MAX_FILE_BYTES = MIB
 # Linux gives arguments and variables 2 MiB together, and charges each word a pointer and a NUL.
 MAX_ARGUMENT_BYTES = MIB
 _WORD_OVERHEAD = 9
+READERS = {"json": read_object, "yaml": read_yaml_object, "yml": read_yaml_object, "toml": read_toml_object}
 
 # argparse takes any other word that starts with a dash for an option, unless it holds a space.
 _NEGATIVE_NUMBER = re.compile(r"-[0-9]+|-[0-9]*\.[0-9]+")
@@ -30,13 +32,25 @@ class Hparams:
     members: tuple[Member, ...] = ()
 
 
-def load_hparams(paths: Sequence[str | os.PathLike[str]], *, encoding: str = "utf-8") -> Hparams:
-    """Read and merge files. A later file replaces a key's whole value, and the key keeps its place."""
+def load_hparams(
+    paths: Sequence[str | os.PathLike[str] | Mapping[str, object]],
+    *,
+    encoding: str = "utf-8",
+    format: str = "json",
+) -> Hparams:
+    """Read and merge files. A later file replaces a key's whole value, and the key keeps its place.
+
+    `format` is for a file whose name does not tell.
+    """
     merged: dict[str, Member] = {}
     for path in paths:
-        source = read_text(path, kind="hyperparameter file", limit=MAX_FILE_BYTES, encoding=encoding)
+        if isinstance(path, Mapping):
+            members = read_object(TextFile("the dict of hparams", json.dumps(path)))
+        else:
+            source = read_text(path, kind="hyperparameter file", limit=MAX_FILE_BYTES, encoding=encoding)
+            members = READERS.get(os.path.splitext(path)[1][1:].lower(), READERS[format])(source)
         own: dict[str, Member] = {}
-        for member in read_object(source):
+        for member in members:
             first = own.setdefault(member.key.removeprefix("--"), member)
             if first is not member:
                 problem = f"{quoted(first.key)} and {quoted(member.key)} are the same option"
@@ -88,7 +102,7 @@ def _flag(member: Member, style: str) -> str:
             f"the key {quoted(member.key)} cannot be an option",
             expected="the option's name without '=', as in: \"lr\": 0.1",
         )
-    if member.key.startswith("-"):
+    if member.key.startswith("-") or style == "hydra":
         return member.key
     return ("-" if style == "sagemaker" and len(member.key) == 1 else "--") + member.key
 
@@ -107,6 +121,35 @@ def _switch_style(flag: str, value: Value) -> Iterator[str]:
         yield flag
     elif value is not False:
         yield from _value_style(flag, value)
+
+
+def _hydra_style(key: str, value: Value) -> Iterator[str]:
+    if isinstance(value, dict) and value:
+        for name, inner in value.items():
+            # A + or a ~ has to lead the whole override.
+            bare = name.lstrip("+~")
+            yield from _hydra_style(f"{name.removesuffix(bare)}{key}.{bare}", inner)
+    else:
+        yield key if key.startswith("~") and value is None else f"{key}={_hydra_word(value)}"
+
+
+def _hydra_word(value: Value) -> str:
+    if isinstance(value, list):
+        return f"[{','.join(map(_hydra_word, value))}]"
+    if isinstance(value, dict):
+        return "{" + ",".join(f"{key}:{_hydra_word(one)}" for key, one in value.items()) + "}"
+    if not isinstance(value, str):
+        return dumps(value, strict=False).replace("Infinity", "inf")
+    if re.fullmatch(r"[A-Za-z_/][\w./-]*", value, re.ASCII) and value.lower() not in (
+        "true",
+        "false",
+        "null",
+        "inf",
+        "nan",
+    ):
+        return value
+    # In quotes, Hydra takes a backslash as it is, unless it comes before a quote.
+    return "'" + re.sub(r"(\\*)('|\Z)", lambda found: 2 * found[1] + "\\'" * bool(found[2]), value) + "'"
 
 
 def _flagai_style(flag: str, value: Value) -> Iterator[str]:
@@ -137,6 +180,7 @@ def _sagemaker_word(value: object) -> str:
 _STYLES: dict[str, Callable[[str, Value], Iterator[str]]] = {
     "value": _value_style,
     "switch": _switch_style,
+    "hydra": _hydra_style,
     "flagai": _flagai_style,
     "sagemaker": _sagemaker_style,
 }

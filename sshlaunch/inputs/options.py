@@ -60,8 +60,8 @@ def checked(name: str, check: Check, value: object) -> Any:
     try:
         return check(value)
     except ValueError as error:
-        # What is given to --env may be a secret.
-        got = "" if name == "--env" else f", got {value!r:.200}"
+        # What is given to these may be a secret.
+        got = "" if name.lstrip("-").partition(" ")[0] in ("env", "notify") else f", got {value!r:.200}"
         raise InputError(f"{name}: expected {error}{got}") from None
 
 
@@ -191,6 +191,36 @@ def text(value: object) -> str:
     if not checked.strip():
         raise ValueError("a value")
     return checked
+
+
+def file_or_mapping(value: object) -> object:
+    if not isinstance(value, Mapping):
+        return text(value)
+    import json
+
+    try:
+        return json.loads(json.dumps(dict(value), default=os.fspath))
+    except (TypeError, ValueError, RecursionError):
+        raise ValueError("a file, or a dict of strings, numbers, booleans, paths, lists and dicts") from None
+
+
+def plain_name(value: object) -> str:
+    name = word(value)
+    if not (
+        0 < len(name) <= 64 and name[0].isalnum() and all(char.isalnum() or char in "._-=+," for char in name)
+    ):
+        raise ValueError("up to 64 letters, digits and . _ - = + , that begin with a letter or a digit")
+    return name
+
+
+def port_pair(value: object) -> str:
+    try:
+        here, there = map(
+            integer(1, 65535), (*str(value).split(":"), value)[: 3 if str(value).count(":") > 1 else 2]
+        )
+    except ValueError:
+        raise ValueError("PORT or PORT:REMOTE_PORT, each from 1 to 65535") from None
+    return f"{here}:{there}"
 
 
 def address(value: object) -> str:

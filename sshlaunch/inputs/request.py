@@ -3,18 +3,23 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
+import glob
+import logging
 import os
 import shlex
 import shutil
 from collections.abc import Mapping, Sequence, Set
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Generic, Literal, TypeVar
 
 from .. import hosts
+from ..agent.environments import Recipe
 from ..errors import InputError
 from ..hosts import Host, ResourcePool
 from . import conventions, hparams, options, slips, variables
 from .copy import copy_folder, path_in_copy
+from .deps import read_recipe
 from .launchers import LAUNCHERS
 from .selection import HostSelection, select_hosts
 from .spec import ClusterSpec, JobSpec, as_tuple
@@ -38,6 +43,9 @@ class Request(Generic[_Spec_co]):
     notes: tuple[Note, ...]
     # Whether the agents keep looking at the ranks, for stalls and stragglers.
     sampling: bool
+    recipe: Recipe | None = field(default=None, kw_only=True)
+    # By host, the snapshots of an earlier run, which this one repeats.
+    snapshots: Mapping[str, str] = field(default_factory=dict, kw_only=True)
 
     @property
     def pool(self) -> ResourcePool:
@@ -66,6 +74,12 @@ class JobRequest(Request[JobSpec]):
     preload: tuple[str, ...]
     # The script itself, where it is ours and travels with the plan.
     script_source: str | None
+    # How many of `args`, at the end, were given as the script's own.
+    own_args: int = 0
+    restart_args: tuple[str, ...] = ()
+    # The options that a hyperparameter which is an empty list has left without a value.
+    bare_options: tuple[str, ...] = ()
+    notify: tuple[str, ...] = ()
 
     @property
     def program(self) -> str | None:
@@ -85,7 +99,22 @@ def read_request(spec: _S, more_env_files: tuple[str, ...] = ()) -> Request[_S]:
     sampling = isinstance(spec, JobSpec) and (
         os.environ.get("SSHLAUNCH_WATCH") != "0" or bool(spec.stall_timeout)
     )
-    return Request(spec, selection, folder, copy_folder(folder), layers, tuple(notes), sampling)
+    if spec.ships:
+        layers = in_project(layers, folder)
+    recipe = read_recipe(str(spec.deps), folder) if spec.deps else None
+    return Request(
+        spec, selection, folder, copy_folder(folder), layers, tuple(notes), sampling, recipe=recipe
+    )
+
+
+def in_project(layers: variables.Layers, folder: str) -> variables.Layers:
+    """For a run that works in a copy of that folder. A src/ layout is imported from the copy too."""
+    source = os.path.join(folder, "src")
+    has_packages = glob.glob(f"{glob.escape(source)}/*/__init__.py") and not os.path.exists(
+        f"{source}/__init__.py"
+    )
+    names = tuple(dict.fromkeys([folder, os.path.realpath(folder)]))
+    return dataclasses.replace(layers, project=names, has_src=bool(has_packages))
 
 
 def read_job(spec: JobSpec, script_source: str | None = None) -> JobRequest:
@@ -94,13 +123,15 @@ def read_job(spec: JobSpec, script_source: str | None = None) -> JobRequest:
         raise InputError("the script's name is empty. Give the path of your training script")
     if LAUNCHERS[spec.launcher].flagai:
         spec = conventions.without_flagai_defaults(spec)
-    if spec.sync and not script_source:
+    if spec.ships and not script_source:
         path = path_in_copy(script, _current_folder())
     # A request holds only plain data, so the script's arguments move to `args` as words.
     plain = spec.replace(training_script=path, args=None, training_script_paras=None, training_paras=None)
     base = read_request(plain, conventions.deepspeed_env_files())
     notes = list(base.notes)
-    if base.selection.route == "local" and not (spec.wrap or spec.setup or spec.sync or script_source):
+    if base.selection.route == "local" and not (
+        spec.wrap or spec.setup or spec.ships or spec.deps or script_source
+    ):
         _check_local_program(spec, script, base.folder_on(base.pool.hosts[0]))
 
     values = hparams.load_hparams(as_tuple(spec.hparams))
@@ -112,14 +143,19 @@ def read_job(spec: JobSpec, script_source: str | None = None) -> JobRequest:
     args += conventions.with_config_files(
         as_words(spec.training_script_paras, "training_script_paras", split=True)
     )
-    args += as_words(spec.training_paras, "training_paras", split=True) + as_words(spec.args, "args")
+    args += as_words(spec.training_paras, "training_paras", split=True)
+    own = as_words(spec.args, "args")
     return JobRequest(
         **{**vars(base), "notes": tuple(notes)},
-        args=tuple(args),
+        args=(*args, *own),
         hparams_file=hparams.to_json(values) if as_file else None,
         shown_ranks=shown_ranks(as_tuple(spec.show_ranks)),
         preload=_modules(as_tuple(spec.preload)),
         script_source=script_source,
+        own_args=len(own),
+        restart_args=tuple(as_words(spec.restart_args, spec.spelled["restart_args"], split=True)),
+        bare_options=tuple(member.key for member in values.members if member.value == [] and not as_file),
+        notify=tuple(map(_notify_url, as_tuple(spec.notify))),
     )
 
 
@@ -143,6 +179,26 @@ def as_words(given: str | Sequence[object] | None, name: str, *, split: bool = F
         return [options.word(word) for word in given or ()]
     except (ValueError, TypeError) as error:
         raise InputError(f"{name}: expected {error if isinstance(error, ValueError) else 'a list'}") from None
+
+
+def _notify_url(given: str) -> str:
+    """A bare name is that of a variable, which keeps the URL off the command line."""
+    url = os.environ.get(given) if given.isidentifier() else given
+    if not url:
+        raise InputError(
+            f"--notify {given}: that variable is not set here. Export it, or give the URL itself"
+        )
+    try:
+        import apprise
+    except ImportError:
+        raise InputError("--notify needs apprise. Install it with: pip install 'sshlaunch[notify]'") from None
+    # Or it would print the URL.
+    logging.getLogger("apprise").addHandler(logging.NullHandler())
+    if not apprise.Apprise().add(url):
+        raise InputError(
+            "--notify: apprise does not take this URL. Expected one such as ntfy://TOPIC or slack://A/B/C"
+        )
+    return url
 
 
 def _modules(lists: Sequence[str]) -> tuple[str, ...]:

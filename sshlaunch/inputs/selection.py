@@ -100,6 +100,10 @@ def select_hosts(spec: ClusterSpec, environ: Mapping[str, str]) -> HostSelection
     return HostSelection(chosen.hosts, route, spares, None, note, chosen.warnings, least, supervisor)
 
 
+def narrowed(selection: HostSelection, spec: ClusterSpec) -> HostSelection:
+    return dataclasses.replace(selection, hosts=_select(spec, selection.pool, _fixed_count(spec)).hosts)
+
+
 def supervisor_host(name: str, pool: ResourcePool | None = None) -> Host:
     """One of the pool, with its user and port, or any other."""
     try:

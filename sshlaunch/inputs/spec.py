@@ -12,9 +12,12 @@ from .options import (
     alias,
     choice,
     field,
+    file_or_mapping,
     integer,
     node_count,
     option,
+    plain_name,
+    port_pair,
     seconds,
     switch,
     text,
@@ -27,8 +30,8 @@ if TYPE_CHECKING:
 
 File = str | os.PathLike[str]
 
-HOSTS, PROGRAM, NETWORK, SETUP, SSH, SUPERVISION, OUTPUT = GROUPS = (
-    "hosts", "program", "network", "remote set-up", "ssh", "supervision", "output",
+HOSTS, PROGRAM, NETWORK, SETUP, SSH, SUPERVISION, OUTPUT, SETTINGS = GROUPS = (
+    "hosts", "program", "network", "remote set-up", "ssh", "supervision", "output", "settings",
 )  # fmt: skip
 _PORT = integer(1, 65535)
 
@@ -62,6 +65,10 @@ class ClusterSpec(Spec):
         "run everything inside this: 'docker exec -i box'")
     sync: bool = option(False, SETUP, switch, "--sync",
         "work in a copy of the current folder, which is shipped to the hosts")
+    snapshot: bool = option(False, SETUP, switch, "--snapshot",
+        "work in a copy that is this run's alone, so that later edits never reach it")
+    deps: File | None = option(None, SETUP, text, "--deps FILE",
+        "build the hosts' Python environment from requirements.txt, pyproject.toml or uv.lock")
 
     ssh_config: File | None = option(None, SSH, text, "-F --ssh-config FILE", "instead of ~/.ssh/config")
     ssh_option: Mapping[str, object] | Sequence[str] = option((), SSH, text, "-o --ssh-option K=V",
@@ -83,6 +90,15 @@ class ClusterSpec(Spec):
         "where run folders go (default: ~/.local/state/sshlaunch/runs)")
     quiet: bool = option(False, OUTPUT, switch, "-q --quiet", "add only warnings and failures to the output")
     verbose: bool = option(False, OUTPUT, switch, "-v --verbose", "say what was chosen, and why")
+    name: str | None = option(None, OUTPUT, plain_name, "--name NAME", "call the run so, wherever RUN is asked for")
+
+    config: File | None = option(None, SETTINGS, text, "--config FILE",
+        "read options from here (default: the nearest sshlaunch.toml); --no-config reads none")
+    profile: str | None = option(None, SETTINGS, text, "--profile NAME", "also take the options of [profile.NAME]")
+
+    @property
+    def ships(self) -> bool:
+        return self.sync or self.snapshot
 
     @property
     def node_range(self) -> tuple[int, int] | None:
@@ -131,10 +147,13 @@ class JobOptions(GroupSpec):
     launcher: str = option("torchrun", PROGRAM, choice(
         "torchrun", "direct", "deepspeed", "distributed_torch", "distributed_deepspeed", "simple_torch"),
         "--launcher NAME", "torchrun; direct, which starts faster and needs no torch; or deepspeed")
-    hparams: File | Sequence[File] = option((), PROGRAM, text, "--hparams FILE",
-        "a JSON object to pass as arguments; later files win", repeat=True)
-    hparams_style: str = option("value", PROGRAM, choice("value", "switch", "flagai", "sagemaker", "file"),
-        "--hparams-style NAME", "value, switch, flagai, sagemaker or file")
+    hparams: File | Mapping[str, object] | Sequence[File | Mapping[str, object]] = option(
+        (), PROGRAM, file_or_mapping, "--hparams FILE",
+        "JSON, YAML or TOML to pass as arguments; later files win", repeat=True)
+    hparams_style: str = option("value", PROGRAM, choice("value", "switch", "hydra", "flagai", "sagemaker", "file"),
+        "--hparams-style NAME", "value, switch, hydra, flagai, sagemaker or file")
+    restart_args: str | None = option(None, PROGRAM, text, "--restart-args WORDS",
+        "add these arguments to every attempt but the first")
     local_rank_arg: str | None = option(None, PROGRAM, choice("none", "dash", "underscore"),
         "--local-rank-arg NAME", "dash passes --local-rank=N, underscore --local_rank=N, none neither")
     no_local_rank: bool = option(False, PROGRAM, switch, "--no-local-rank", "the same as --local-rank-arg none")
@@ -144,6 +163,8 @@ class JobOptions(GroupSpec):
 
     node_rank: int | None = option(None, NETWORK, integer(0, 10**6), "--node-rank N",
         "start only this node, here, for platforms that run one command on each host")
+    forward: int | str | Sequence[int | str] = option((), NETWORK, port_pair, "--forward PORT[:REMOTE_PORT]",
+        "bring a port of the first node, such as TensorBoard's, to localhost here", repeat=True)
     no_ssh: bool = option(False, NETWORK, switch, "--no-ssh", "accepted beside --node-rank")
 
     max_restarts: int = option(0, SUPERVISION, integer(0, 10**6), "--max-restarts N",
@@ -159,6 +180,8 @@ class JobOptions(GroupSpec):
 
     show_ranks: str | Sequence[int] = option((), OUTPUT, text, "--show-ranks LIST",
         "whose output to show: all, or 0,4-7. Logs keep everything", repeat=True)
+    notify: str | Sequence[str] = option((), OUTPUT, text, "--notify URL",
+        "tell this apprise URL, or the one in this variable, of the end, restarts and stalls", repeat=True)
 
     def _check_together(self) -> None:
         super()._check_together()

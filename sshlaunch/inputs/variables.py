@@ -41,6 +41,9 @@ class Layers:
     given: Mapping[str, str]
     # The names of local variables that do not travel, and that ranks may miss.
     missed: tuple[str, ...] = ()
+    # Where the ranks work in a copy of the project: its paths here, and whether its packages are in src/.
+    project: tuple[str, ...] = ()
+    has_src: bool = False
 
 
 def read_layers(spec: ClusterSpec, local: Mapping[str, str], more_files: tuple[str, ...] = ()) -> Layers:

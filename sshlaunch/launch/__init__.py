@@ -11,13 +11,16 @@ from typing import TYPE_CHECKING, Any
 
 from .. import scripts
 from ..errors import InputError
+from ..files.project import Project
 from ..files.pull import pull
+from ..files.push import push
 from ..inputs.launchers import LAUNCHERS
-from ..inputs.request import JobRequest, Note, as_words, read_job, read_request
+from ..inputs.request import JobRequest, Note, Request, as_words, read_job, read_request
 from ..inputs.secrets import stored_arguments
 from ..inputs.spec import ClusterSpec, CommandSpec, FunctionSpec, JobOptions, JobSpec
 from ..plan.facts import Findings
 from ..report.console import Style
+from ..runs import origin
 from ..supervisor.check import run_check
 from ..supervisor.command import run_exec
 from ..supervisor.function import FunctionCall
@@ -32,20 +35,28 @@ _CHECK_PATIENCE = 90
 
 
 def start_job(
-    request: JobRequest, hooks: JobHooks | None = None, on_up: Callable[[str], None] | None = None
+    request: JobRequest,
+    hooks: JobHooks | None = None,
+    on_up: Callable[[str], None] | None = None,
+    project: Project | None = None,
 ) -> Run:
     """With `on_up` the run is about to detach, so ranks' output goes to the logs alone."""
     style = Style(shown_ranks=frozenset() if on_up else request.shown_ranks)
     return Run(
-        request, functools.partial(run_job, request, hooks or JobHooks()), _about(request), style, on_up
+        request,
+        functools.partial(run_job, request, hooks or JobHooks()),
+        _about(request),
+        style,
+        on_up,
+        project=project,
     )
 
 
-def hand_over(request: JobRequest, *, until_up: bool = False) -> HandedRun:
+def hand_over(request: JobRequest, project: Project | None = None, *, until_up: bool = False) -> HandedRun:
     # Only now, as few runs need it.
     from .handed import HandedRun
 
-    return HandedRun(request, _about(request), until_up=until_up)
+    return HandedRun(request, _about(request), project, until_up=until_up)
 
 
 def _about(request: JobRequest) -> dict[str, Any]:
@@ -57,6 +68,9 @@ def _about(request: JobRequest) -> dict[str, Any]:
         "launcher": "direct" if spec.preload and LAUNCHERS[spec.launcher].uses_torchrun else spec.launcher,
         "hosts": list(request.pool),
         "spares": [host.label for host in request.selection.spares],
+        # A function cannot be run again.
+        "own_args": None if request.script_source else request.own_args,
+        **origin.describe(request),
     }
 
 
@@ -99,10 +113,14 @@ def start_command(spec: CommandSpec) -> Run:
     request = read_request(spec.replace(run_cmd=command))
     program, *args = stored_arguments(re.findall(r"""(?:[^\s'"]|'[^']*'|"[^"]*"|['"])+""", command))
     about = {"kind": "exec", "program": program, "args": args, "launcher": None, "hosts": list(request.pool)}
+    about |= origin.describe(request)
     style = Style(by_host=True, fold=spec.fold)
     return Run(request, functools.partial(run_exec, request, command), about, style)
 
 
-def start_pull(spec: ClusterSpec, path: str, destination: str) -> Run:
-    request = read_request(spec)
-    return Run(request, lambda supervisor: pull(supervisor.agents, path, destination), None)
+def start_pull(request: Request[ClusterSpec], path: str, destination: str, *, merge: bool) -> Run:
+    return Run(request, lambda supervisor: pull(supervisor.agents, path, destination, merge=merge), None)
+
+
+def start_push(request: Request[ClusterSpec], path: str, destination: str) -> Run:
+    return Run(request, lambda supervisor: push(supervisor.agents, path, destination), None)

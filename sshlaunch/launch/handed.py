@@ -15,11 +15,13 @@ from collections.abc import Mapping
 from typing import Any
 
 from ..errors import SshlaunchError
+from ..files.project import Project
 from ..handover.copy import Copy
 from ..handover.follow import following
 from ..handover.send import Invitation, Orders, send_agents, start_supervisor
 from ..handover.visit import Access, Visit, without_agent_forwarding
 from ..inputs.request import JobRequest
+from ..inputs.spec import as_tuple
 from ..remote.failures import fail_on
 from ..report.console import Console, Style
 from ..report.replay import replay
@@ -27,6 +29,7 @@ from ..runs import control
 from ..runs.background import in_thread
 from ..runs.events import Notice, Outcome
 from ..runs.folder import RunFolder, handed_folder
+from ..runs.forwards import Forwards
 from ..runs.results import RunResult
 from ..runs.stored import StoredRun
 from ..supervisor.inspection import ready_hosts
@@ -43,12 +46,17 @@ _LEAVING = (signal.SIGHUP, signal.SIGTERM)
 class HandedRun:
     """It stands in for a Run. With `until_up`, it follows only until the ranks have started."""
 
-    def __init__(self, request: JobRequest, about: Mapping[str, Any], *, until_up: bool) -> None:
+    def __init__(
+        self, request: JobRequest, about: Mapping[str, Any], project: Project | None, *, until_up: bool
+    ) -> None:
         assert request.selection.supervisor is not None
         self.folder = RunFolder.new(None)
         self.summary = ""
         self._request, self._about, self._until_up = request, about, until_up
         access = Access.of(request.selection.supervisor, request.spec, request.selection.everyone)
+        access = dataclasses.replace(access, forwards=as_tuple(request.spec.forward))
+        # Only to learn now, with nothing started, whether a port is taken.
+        Forwards(access.forwards, self.folder.control).close()
         self._visit = Visit(access, Prompter(contextlib.nullcontext))
         self._copy = Copy(self._visit, self.folder.run_id)
         self._is_handed = False
@@ -58,7 +66,7 @@ class HandedRun:
         self._error: Exception | None = None
         self._over = threading.Event()
         local = dataclasses.replace(request, spec=without_agent_forwarding(request.spec))
-        self._local = Run(local, self._hand_over, None, run_id=self.folder.run_id)
+        self._local = Run(local, self._hand_over, None, run_id=self.folder.run_id, project=project)
         self._thread = threading.Thread(target=self._conduct, name="sshlaunch-follow", daemon=True)
         self._thread.start()
 
@@ -101,7 +109,7 @@ class HandedRun:
         # The job's own Python may be newer than the one that a plain login finds.
         pythons = [one.info.python for one in clients if one.label == visit.label]
         about = {**self._about, "supervisor": visit.label}
-        request = dataclasses.replace(self._request, notes=())
+        request = dataclasses.replace(self._request, notes=(), snapshots=agents.snapshots)
         orders = Orders(request, about, supervisor.run_id, supervisor.certificate)
         try:
             port = await in_thread(start_supervisor, visit, orders, pythons)
@@ -157,7 +165,12 @@ class HandedRun:
     def _follow(self) -> None:
         spec, label = self._request.spec, self._visit.label
         style = Style(frozenset() if self._until_up else self._request.shown_ranks)
-        console = Console(style, self._visit.background, quiet=spec.quiet, verbose=spec.verbose)
+        console = Console(
+            dataclasses.replace(style, name=spec.name),
+            self._visit.background,
+            quiet=spec.quiet,
+            verbose=spec.verbose,
+        )
 
         def is_done(run: StoredRun) -> bool:
             while not self._to_send.empty():

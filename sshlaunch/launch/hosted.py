@@ -16,7 +16,8 @@ from ..errors import SshlaunchError
 from ..handover.send import REFUSED, STARTED, Absent, Invitation, Orders
 from ..remote.listener import Listener
 from ..report.console import Style
-from ..runs.events import Outcome
+from ..report.notifier import Notifier
+from ..runs.events import Outcome, SnapshotUsed
 from ..runs.folder import RunFolder
 from ..supervisor.job import JobHooks, run_job
 from ..supervisor.supervisor import Supervisor
@@ -29,8 +30,8 @@ _PATIENCE = 300
 def main() -> None:
     """Reads its orders, says one line, and lets go of its streams."""
     orders: Orders = codec.from_json(Orders, json.load(sys.stdin))
-    # The files that those name are the launching machine's.
-    own_ssh = dict.fromkeys(("ssh_config", "ssh_key", "ssh_option"))
+    # The files and ports that those name are the launching machine's.
+    own_ssh = dict.fromkeys(("ssh_config", "ssh_key", "ssh_option", "forward"))
     request = dataclasses.replace(
         orders.request, spec=orders.request.spec.replace(transport="openssh", **own_ssh)
     )
@@ -42,6 +43,10 @@ def main() -> None:
             os.dup2(null.fileno(), fd)
     with open(starter, "w") as answer:
         try:
+            if request.notify and not Notifier.works():
+                raise SshlaunchError(
+                    f"--notify needs apprise there too. Run: {sys.executable} -m pip install apprise"
+                )
             port = network.bind(0)
             port.listen(socket.SOMAXCONN)
             about = {**orders.about, "log_dir": str(RunFolder.new(request.spec.log_dir, orders.run_id).path)}
@@ -59,6 +64,8 @@ async def _supervise(orders: Orders, port: socket.socket, supervisor: Supervisor
     listener = agents.listener = Listener(agents.logins, agents.clients, agents.background)
     supervisor.certificate = orders.certificate
     supervisor.prompter.mute()
+    for label, folder in request.snapshots.items():
+        supervisor.emit(SnapshotUsed(label, folder))
     listener.serve(port, orders.certificate)
 
     def begin(hostnames: str) -> None:

@@ -6,6 +6,7 @@ import atexit
 import contextlib
 import dataclasses
 import functools
+import os
 import signal
 import sys
 import threading
@@ -14,14 +15,17 @@ from typing import Any
 
 from ..diagnosis.explain import Report, explain
 from ..errors import InputError, SshlaunchError
-from ..inputs.request import Request
-from ..inputs.spec import ClusterSpec
+from ..files.project import Project
+from ..inputs.request import JobRequest, Request
+from ..inputs.spec import ClusterSpec, as_tuple
 from ..report.console import Console, Style
+from ..report.notifier import Notifier
 from ..report.reporter import Reporter
 from ..runs import control
 from ..runs.background import Background
 from ..runs.events import INTERNAL_ERROR, Notice, Outcome
 from ..runs.folder import RunFolder
+from ..runs.forwards import Forwards
 from ..runs.results import RankResult, RunResult
 from ..supervisor.supervisor import Supervisor, Work
 from ..transport.prompts import Prompter
@@ -39,22 +43,39 @@ class Run:
         style: Style | None = None,
         on_up: Callable[[str], None] | None = None,
         run_id: str | None = None,
+        project: Project | None = None,
     ) -> None:
         spec = request.spec
         self.folder = RunFolder.new(spec.log_dir, run_id)
         self._stored = None if about is None else self.folder
         self._background = background = Background()
-        self._console = Console(style or Style(), background, quiet=spec.quiet, verbose=spec.verbose)
+        self._console = Console(
+            dataclasses.replace(style or Style(), name=spec.name),
+            background,
+            quiet=spec.quiet,
+            verbose=spec.verbose,
+        )
         self._held = contextlib.ExitStack()
         self._control = None
+        job = request if isinstance(request, JobRequest) and about is not None else None
         try:
+            forwards = Forwards(as_tuple(job.spec.forward) if job else (), self.folder.control)
+            self._held.callback(forwards.close)
+            if project is not None:
+                self._held.callback(project.close)
             self._open_folder(about or {}, on_up)
         except BaseException:
             self._held.close()
             self._console.close(lambda: None)
             raise
-        for level, text in request.notes:
-            self._reporter.emit(Notice(level, text))
+        for notice in [
+            *(Notice(*note) for note in request.notes),
+            *(Notice("info", text) for text in forwards.notes),
+        ]:
+            self._reporter.emit(notice)
+        if job and job.notify:
+            title = f"{spec.name or os.path.basename(job.spec.training_script)} ({self.folder.run_id})"
+            self._reporter.notifier = Notifier(job.notify, title, self.folder)
         log_dir = str(self._stored.path) if self._stored else None
         prompter = Prompter(self._console.hush)
         self._supervisor = Supervisor(
@@ -65,6 +86,7 @@ class Run:
             prompter,
             background,
             self._console.hurry,
+            project,
         )
         self._outcome = Outcome("internal", INTERNAL_ERROR)
         self._error: SshlaunchError | None = None

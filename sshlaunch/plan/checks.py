@@ -26,7 +26,9 @@ def problems(
     if not found.folder_exists:
         yield f"there is no folder {found.folder}. Ship yours with --sync, or name another with --workdir"
     elif program is not None and not found.program_found:
-        path = slips.meant_by(program) or "Check the path" + ("" if spec.sync else ", or ship it with --sync")
+        path = slips.meant_by(program) or "Check the path" + (
+            "" if spec.ships else ", or ship it with --sync"
+        )
         mode = (
             "Check the path, and `chmod +x` it"
             if "/" in program

@@ -12,15 +12,22 @@ from . import devices
 
 
 def chosen_environment(
-    layers: Layers, host: Host, info: AgentInfo, vendor: str | None = None
+    layers: Layers, host: Host, info: AgentInfo, vendor: str | None = None, folder: str | None = None
 ) -> dict[str, str]:
-    """Everything but the automatic values and the rank variables. `vendor` is that of the GPUs, once known."""
+    """Everything but the automatic values and the rank variables. `vendor` is that of the GPUs, once known.
+
+    `folder` is the host's working folder.
+    """
     env: dict[str, str] = {}
     if "/" in info.python and "PATH" in info.environ:
         env["PATH"] = _leading(os.path.dirname(info.python), info.environ["PATH"])
     env |= layers.forwarded
     if layers.python_path and info.python == layers.python:
         env["PYTHONPATH"] = layers.python_path
+    elif inner := [
+        entry for entry in (layers.python_path or "").split(":") if _within(entry, layers) is not None
+    ]:
+        env["PYTHONPATH"] = ":".join([*inner, *filter(None, [info.environ.get("PYTHONPATH")])])
     env |= layers.tuning
     env |= _interface(layers.interface, info)
     for name, template in layers.files:
@@ -29,7 +36,21 @@ def chosen_environment(
     env |= _interface(host.interface, info)
     if host.devices is not None:
         env |= devices.assignment(host.devices, {**info.environ, **env, **dict(host.env)}, vendor)
-    return env | dict(host.env)
+    env |= dict(host.env)
+    if folder is not None and layers.project and (layers.has_src or "PYTHONPATH" in env):
+        home = info.environ.get("HOME", "~")
+        copy = home + folder[1:] if folder.partition("/")[0] == "~" else folder
+        entries = [*filter(None, {**info.environ, **env}.get("PYTHONPATH", "").split(":"))]
+        entries += [f"{layers.project[0]}/src"] * layers.has_src
+        moved = (entry if (rest := _within(entry, layers)) is None else copy + rest for entry in entries)
+        env["PYTHONPATH"] = ":".join(dict.fromkeys(moved))
+    return env
+
+
+def _within(path: str, layers: Layers) -> str | None:
+    """The rest of a path that lies in the project. An environment that is kept there is never shipped."""
+    tops = (top for top in layers.project if f"{path}/".startswith(f"{top}/") and "site-packages" not in path)
+    return next((path[len(top) :] for top in tops), None)
 
 
 def unless_set(automatic: Mapping[str, str], info: AgentInfo) -> dict[str, str]:

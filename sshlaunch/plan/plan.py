@@ -125,6 +125,7 @@ class _Planner:
         request, info, slots = self.request, facts.info, self.slots[node_rank]
         layout = request.selection.layout
         script, args = script_and_arguments(request, info.scratch)
+        args += request.restart_args if self.attempt else ()
         texts = {
             script: request.script_source,
             _in_scratch(info.scratch, "hparams.json"): request.hparams_file,

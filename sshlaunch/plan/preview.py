@@ -70,7 +70,9 @@ def preview(request: JobRequest) -> tuple[dict[str, Any], list[str]]:
 
 
 def _assumed(request: JobRequest, host: Host) -> Facts:
-    python = request.python_on(host) or request.layers.python
+    python = (
+        "<the environment's python>" if request.recipe else request.python_on(host) or request.layers.python
+    )
     info = AgentInfo(host.name, python, (), {}, frozenset(), (), _SCRATCH)
     inspection = Inspection(request.folder_on(host))
-    return Facts(info, inspection, chosen_environment(request.layers, host, info))
+    return Facts(info, inspection, chosen_environment(request.layers, host, info, folder=inspection.folder))

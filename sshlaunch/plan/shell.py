@@ -21,6 +21,6 @@ def command_plan(
         if host in places:
             info, folder = places[host]
             rank = Rank(index, (info.environ.get("SHELL") or "/bin/sh", "-c", command), {})
-            env = chosen_environment(request.layers, host, info)
+            env = chosen_environment(request.layers, host, info, folder=folder)
             nodes.append(Node(host, index, info.python, folder, env, (rank,)))
     return Plan(tuple(nodes))

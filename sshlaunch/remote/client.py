@@ -47,6 +47,7 @@ class AgentClient:
         self.host = host
         self.label = host.label
         self.beat = protocol.Beat()
+        self.has_environment = False
         # For how long it has not been heard, counted in our beats, and when it last was.
         self.silence = 0.0
         self.heard_at = time.monotonic()
@@ -84,6 +85,11 @@ class AgentClient:
     def throttled(self) -> bool:
         """Whether the host's ranks are waiting for our console or disk."""
         return self._untaken >= self._settings["window"]
+
+    def use_python(self, python: str, version: tuple[int, ...]) -> None:
+        """That of the environment which --deps has built."""
+        self._info = self.info._replace(python=python, python_version=version)
+        self.has_environment = True
 
     async def settle(self) -> None:
         """Wait until the agent is alive or has failed."""

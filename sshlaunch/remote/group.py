@@ -50,6 +50,8 @@ class AgentGroup:
         self._emit = emit
         self.background = background
         self.clients: dict[Host, AgentClient] = {}
+        # By label, the snapshots in which hosts work.
+        self.snapshots = dict(request.snapshots)
         self.silent: set[AgentClient] = set()
         self._on_news = on_news
         self.logins = Logins(request, emit, prompter, background)
@@ -74,6 +76,9 @@ class AgentGroup:
             yield
         finally:
             _IS_ASIDE.reset(token)
+
+    def folder_on(self, host: Host) -> str:
+        return self.snapshots.get(host.label) or self.request.folder_on(host)
 
     def of(self, hosts: Iterable[Host]) -> list[AgentClient]:
         return [self.clients[host] for host in hosts]

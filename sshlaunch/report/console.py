@@ -15,6 +15,7 @@ from ..runs.background import Background
 from .lines import Lines
 from .outlet import Outlet, descriptor
 from .screen import Screen
+from .usage_errors import UsageErrors
 
 _HOST_COLOURS = ("36", "32", "35", "34", "33", "96", "92", "95", "94", "93")
 _LEVELS = {"verbose": 0, "info": 1, "warning": 2}
@@ -43,6 +44,8 @@ class Style:
     by_host: bool = False
     # Whether standard output waits for the end, to be shown once for all hosts that agree.
     fold: bool = False
+    # The run's, which tells its lines from those of others.
+    name: str | None = None
 
 
 class Console:
@@ -57,6 +60,7 @@ class Console:
         self._unfinished: set[tuple[int, str]] = set()
         self._colours: dict[str, str] = {}
         self._lock = threading.RLock()
+        self._usage_errors = UsageErrors()
         self._hushed = 0
         self.impatient = False
 
@@ -90,7 +94,9 @@ class Console:
         first, *rest = text.split("\n")
         screen = self._err
         with self._lock:
-            screen.write(screen.styled("sshlaunch: ", style), screen.styled(first, style) + b"\n")
+            screen.write(
+                screen.styled(f"sshlaunch: {self._named(': ')}", style), screen.styled(first, style) + b"\n"
+            )
             screen.write(b"", b"".join(screen.styled(line, "") + b"\n" for line in rest))
 
     @property
@@ -115,9 +121,14 @@ class Console:
 
     def _prefix(self, screen: Screen, rank: int, host: str) -> bytes:
         return (
-            screen.styled(f"[{host}]" if self.style.by_host else f"[{host}:{rank}]", self._colour(host))
+            screen.styled(
+                f"[{self._named(' ')}{host}{'' if self.style.by_host else f':{rank}'}]", self._colour(host)
+            )
             + b" "
         )
+
+    def _named(self, separator: str) -> str:
+        return self.style.name + separator if self.style.name else ""
 
     def drain(self) -> None:
         for screen in self._screens:
@@ -128,6 +139,8 @@ class Console:
         with self._lock:
             self._flush(list(self._sources))
             self._sources.clear()
+            for text in self._usage_errors.repeats():
+                self.say(text)
 
     def tick(self) -> None:
         """Call several times a second."""
@@ -135,6 +148,8 @@ class Console:
         with self._lock:
             for key in list(self._unfinished):
                 self._show_unfinished(key, now)
+            for rank in self._usage_errors.overdue():
+                self._err.write(self._sources[rank, "err"].prefix, self._usage_errors.release(rank))
             for screen in self._screens:
                 screen.draw(hidden=self._hushed > 0)
 
@@ -190,6 +205,8 @@ class Console:
         source.last_data = time.monotonic()
         if lines:
             source.waiting_since = None
+        if event.stream == "err" and source.screen.is_live and not self.style.by_host:
+            lines = self._usage_errors.take(event.rank, lines)
         source.screen.write(source.prefix, lines, taken)
         self._unfinished.add(key)
 
@@ -199,7 +216,7 @@ class Console:
         quiet = now - source.last_data > (2.0 if lines.has_inner_bars else 0.2)
         if quiet:
             screen.write(source.prefix, lines.settle())
-        text = lines.unfinished
+        text = b"\n".join([lines.unfinished, *lines.inner_bars])
         if screen.is_live:
             screen.set_live(key, source.prefix, text)
         elif text.strip() and text != source.shown:
@@ -215,6 +232,8 @@ class Console:
         for key in keys:
             source = self._sources.get(key)
             if source is not None:
+                if key[1] == "err":
+                    source.screen.write(source.prefix, self._usage_errors.release(key[0]))
                 source.screen.write(source.prefix, source.lines.flush())
                 source.screen.set_live(key, b"", b"")
                 self._unfinished.discard(key)

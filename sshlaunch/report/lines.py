@@ -9,7 +9,7 @@ MAX_LINE = 256 * 1024
 
 _UP = b"\x1b[A"
 # tqdm draws an inner bar by going down some lines, redrawing, and coming back up.
-_INNER_BAR = re.compile(rb"\n{1,20}(\r[^\n\x1b]*(?:\x1b\[[0-9;]*m[^\n\x1b]*)*)(?:\x1b\[A)+")
+_INNER_BAR = re.compile(rb"(\n{1,20})(\r[^\n\x1b]*(?:\x1b\[[0-9;]*m[^\n\x1b]*)*)(?:\x1b\[A)+")
 _MAYBE_INNER_BAR = re.compile(rb"\r[^\r\n]+\n{1,20}(?:\r[^\n]*)?\Z")
 
 
@@ -19,10 +19,16 @@ class Lines:
     def __init__(self) -> None:
         self._pending = b""
         self.has_inner_bars = False
+        # The latest state of each, by how many lines down it is.
+        self._inner: dict[int, bytes] = {}
+
+    @property
+    def inner_bars(self) -> list[bytes]:
+        return [bar for _, bar in sorted(self._inner.items()) if bar.strip()] if self.unfinished else []
 
     @property
     def unfinished(self) -> bytes:
-        return _last_state(self._pending.rstrip(b"\n").rpartition(b"\n")[2])
+        return _last_state(self._pending.lstrip(b"\n").partition(b"\n")[0])
 
     @property
     def is_bar(self) -> bool:
@@ -35,7 +41,7 @@ class Lines:
         if b"\r" in text:
             if _UP in text:
                 self.has_inner_bars = True
-                text = _INNER_BAR.sub(rb"\1", text)
+                text = _INNER_BAR.sub(self._take_inner_bar, text)
             # A newline after a bar may be its end or the way to an inner one. What comes next tells.
             undecided = _MAYBE_INNER_BAR.search(text, max(0, len(text) - 2048))
             end = undecided.start() if undecided else len(text)
@@ -48,8 +54,12 @@ class Lines:
     def flush(self) -> bytes:
         """Everything, with the unfinished line ended."""
         lines = self.settle()
-        last, self._pending = self.unfinished, b""
+        last, self._pending, self._inner = self.unfinished, b"", {}
         return lines + (last + b"\n" if last.strip() else b"")
+
+    def _take_inner_bar(self, found: re.Match[bytes]) -> bytes:
+        self._inner[len(found[1])] = _last_state(found[2])
+        return b""
 
     def _cut(self, text: bytes, end: int) -> bytes:
         lines, rest = text[:end], text[end:]

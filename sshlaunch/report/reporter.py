@@ -9,12 +9,14 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from ..diagnosis.explain import Report, cause_of, explain
+from ..hosts import name_ranks
 from ..runs import events
 from ..runs.background import Background
 from ..runs.folder import RunFolder
 from ..runs.recorder import Recorder
 from .console import Console
 from .folding import folded
+from .notifier import Notifier
 
 _TICK = 0.1
 # How long a write may take, once the user wants the run over.
@@ -45,6 +47,7 @@ class Reporter:
         self._recorder = None if folder is None else Recorder(folder, about, self._warn, cause_of)
         # Why `ps` will not list the run.
         self.unlisted = None if self._recorder is None else self._recorder.create()
+        self.notifier: Notifier | None = None
         self._thread = background.thread("report", self._run)
 
     def emit(self, event: events.Event, taken: Callable[[], None] | None = None, /) -> None:
@@ -71,6 +74,9 @@ class Reporter:
                     "warning: the log disk does not answer, so the logs and run.json are incomplete", "33"
                 )
                 break
+        if self.notifier is not None:
+            self.notifier.send(report.text or outcome.reason)
+            self.notifier.close()
         if self._console.style.fold and self._folder and outcome.plan:
             logs = {host: self._folder.log(0, rank, "out") for rank, host in outcome.plan.hosts.items()}
             self._console.show(folded(logs))
@@ -91,6 +97,11 @@ class Reporter:
             if self._recorder is not None:
                 self._recorder.log("restarting", report=text)
             self._console.say(text, "1;31")
+            if self.notifier is not None:
+                self.notifier.send(f"restarting, as {text}")
+        elif isinstance(event, events.Stalled) and self.notifier is not None:
+            missing = f", for {name_ranks(event.suspects)}" if event.suspects else ""
+            self.notifier.send(f"stalled: {name_ranks(event.waiting)} waiting in a collective{missing}")
         elif event == events.StateChanged("watch") and self._on_up is not None:
             on_up, self._on_up = self._on_up, None
             with self._console.hush():

@@ -26,7 +26,7 @@ class Screen:
         self.outlet = outlet
         self.is_live = outlet.is_terminal and os.environ.get("TERM") != "dumb"
         self._colours = self.is_live and not os.environ.get("NO_COLOR")
-        self._live: dict[Hashable, bytes] = {}
+        self._live: dict[Hashable, list[bytes]] = {}
         self._drawn = b""
 
     def styled(self, text: str, style: str) -> bytes:
@@ -43,9 +43,9 @@ class Screen:
                 lines, self._drawn = _ERASE + lines, b""
         self.outlet.put(lines, taken)
 
-    def set_live(self, key: Hashable, prefix: bytes, line: bytes) -> None:
-        if line.strip():
-            self._live[key] = prefix + self._tamed(line[:2000])
+    def set_live(self, key: Hashable, prefix: bytes, lines: bytes) -> None:
+        if lines.strip():
+            self._live[key] = [prefix + self._tamed(line[:2000]) for line in lines.split(b"\n")]
         else:
             self._live.pop(key, None)
 
@@ -59,7 +59,7 @@ class Screen:
                 room = min(room, (os.get_terminal_size(self.outlet.fd).lines or 24) - 2)
             except OSError:
                 return
-        lines = [] if hidden else list(self._live.values())[: max(1, room)]
+        lines = [] if hidden else [line for some in self._live.values() for line in some][: max(1, room)]
         picture = b"\n".join(line + _RESET if b"\x1b" in line else line for line in lines)
         if picture != self._drawn:
             self._drawn = picture

@@ -101,6 +101,12 @@ class ConnectionResumed:
 
 
 @dataclass(frozen=True)
+class SnapshotUsed:
+    host: str
+    folder: str
+
+
+@dataclass(frozen=True)
 class Resized:
     """An elastic job goes from one number of nodes to another."""
 
@@ -187,6 +193,8 @@ class Outcome:
     blame: Blame | None = None
     # By host, what its GPU driver has logged lately.
     kernel_log: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    # Advice that takes the place of any from the culprit's own words.
+    hint: str | None = None
     # Hosts that may still run something of the job.
     unclean: tuple[Problem, ...] = ()
     # The ranks that got SIGKILL because their grace was over.
@@ -218,6 +226,7 @@ PlainEvent = (
     | ConnectionResumed
     | HostReplaced
     | Resized
+    | SnapshotUsed
     | Stalled
     | Straggling
     | AtBreakpoint

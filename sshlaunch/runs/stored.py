@@ -64,6 +64,11 @@ class StoredRun:
             self.folder.run_id, returncode, reason, self.folder.path, ranks, culprit, len(attempts)
         )
 
+    @property
+    def snapshots(self) -> dict[str, str]:
+        """By host."""
+        return {event["host"]: event["folder"] for event in self.events("snapshot_used")}
+
     def events(self, kind: str) -> list[dict[str, Any]]:
         """Those of one kind. A full disk may have cut the last line short."""
         found = []
@@ -110,16 +115,21 @@ def default_run(runs: Sequence[StoredRun]) -> StoredRun:
 
 
 def find_run(name: str | None) -> StoredRun:
-    """By its id, the start of that, or its last part. With no name, the default."""
+    """The latest that has this --name, or else by its id. With no name, the default."""
+    runs = all_runs()
     if name is None:
-        runs = all_runs()
         if not runs:
             raise InputError(f"there is no run in {index_folder()}. Start one first")
         return default_run(runs)
-    return StoredRun.read(_folder(pick_id(_ids(), name)))
+    return named(runs, name) or StoredRun.read(_folder(pick_id(_ids(), name)))
+
+
+def named(runs: Sequence[StoredRun], name: str) -> StoredRun | None:
+    return next((run for run in runs if run.record.get("name") == name), None)
 
 
 def pick_id(ids: Sequence[str], name: str) -> str:
+    """`name` is an id, its start, or its last part."""
     matches = [other for other in ids if other.startswith(name)] or [
         other for other in ids if other.endswith(f"-{name}")
     ]

@@ -24,7 +24,7 @@ async def run_exec(request: Request[ClusterSpec], command: str, supervisor: Supe
     async def place(client: AgentClient) -> tuple[AgentInfo, str]:
         # Looking after a host must not depend on it having our current folder.
         named = client.host.workdir or spec.workdir
-        choices = [request.folder_on(client.host), *([] if named else ["~", "/"])]
+        choices = [agents.folder_on(client.host), *([] if named else ["~", "/"])]
         folder = await client.call(machine.first_folder, choices=choices)
         if folder is None:
             raise Unfit(f"there is no folder {named}. Check --workdir")

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 
 from ..agent import probe, tools
-from ..files.sync import sync_project
+from ..files.sync import sync_project, warn_of_old_copy
 from ..hosts import Host
 from ..inputs.request import Request
 from ..inputs.spec import GroupSpec
@@ -18,6 +18,7 @@ from ..remote.failures import Failure
 from ..remote.group import CALL_LIMIT, AgentGroup
 from ..runs.events import Level, Notice, StateChanged
 from ..transport.stream import Unfit
+from .deps import build_environments
 from .supervisor import Supervisor
 
 # Where a stuck driver would only be warned of, a launch waits less for it.
@@ -27,15 +28,23 @@ _SHORT_GPU_PATIENCE = 20.0
 async def ready_hosts(
     supervisor: Supervisor, hosts: Sequence[Host]
 ) -> tuple[list[AgentClient], list[Failure]]:
-    """The agents that are connected and, under --sync, have the project; and why the other hosts do not."""
+    """The agents that are connected and have any project and environment; and why the other hosts do not."""
     agents = supervisor.agents
     failures = agents.failures(hosts)
     clients = [client for client in agents.of(hosts) if client.alive]
+
+    def sound() -> list[AgentClient]:
+        return [client for client in clients if client.host not in dict(failures)]
+
     # A supervisor on a host has no project to ship. The launching machine has done that.
-    if agents.request.spec.sync and clients and agents.listener is None:
-        failures += await sync_project(agents, supervisor.snapshot, clients)
-    failed = {host for host, _ in failures}
-    return [client for client in clients if client.host not in failed], failures
+    if clients and agents.listener is None:
+        if agents.request.spec.ships or agents.request.snapshots:
+            failures += await sync_project(agents, supervisor.shipment, clients)
+        elif not supervisor.attempts:
+            await warn_of_old_copy(agents, clients[0])
+    if agents.request.recipe is not None:
+        failures += await build_environments(agents, sound())
+    return sound(), failures
 
 
 async def inspect_hosts(
@@ -52,10 +61,11 @@ async def inspect_hosts(
     kind = "module" if spec.module else "program" if spec.no_python else "script"
 
     async def inspect(client: AgentClient) -> Facts:
-        env = chosen_environment(request.layers, client.host, client.info)
+        folder = agents.folder_on(client.host)
+        env = chosen_environment(request.layers, client.host, client.info, folder=folder)
         found = await client.call(
             probe.inspect,
-            folder=request.folder_on(client.host),
+            folder=folder,
             env=env,
             kind=kind,
             program=program,
@@ -66,7 +76,7 @@ async def inspect_hosts(
         return Facts(
             client.info,
             found,
-            chosen_environment(request.layers, client.host, client.info, found.gpus.vendor),
+            chosen_environment(request.layers, client.host, client.info, found.gpus.vendor, found.folder),
         )
 
     agents.emit(StateChanged("check"))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import dataclasses
 import functools
 import time
 from collections.abc import Mapping, Sequence
@@ -21,7 +22,7 @@ from ..remote.failures import fail_on
 from ..remote.group import CALL_LIMIT, AgentGroup
 from ..runs.background import in_thread
 from ..runs.events import Notice, Outcome, Restarting, StateChanged
-from . import restarts
+from . import advice, restarts
 from .fencing import fence
 from .growth import watch_for_hosts
 from .preload import Preloader
@@ -67,6 +68,9 @@ async def run_job(request: JobRequest, hooks: JobHooks, supervisor: Supervisor) 
             master = {plan.nodes[0].host: facts[plan.nodes[0].host]}
             aids.append(functools.partial(watch_for_hosts, request, supervisor, master, barred))
         outcome, ended = await supervisor.watch(plan, aids)
+        outcome = dataclasses.replace(
+            outcome, hint=advice.for_failure(request, outcome, is_local=not agents.listener)
+        )
 
         if outcome.reason == "grown":
             if supervisor.is_ending:
@@ -146,11 +150,11 @@ def _announce(request: JobRequest, supervisor: Supervisor, plan: Plan) -> None:
 
 async def _warn_of_private_disks(agents: AgentGroup, master: Host, run_id: str) -> None:
     """Resuming needs a checkpoint that every node can read, spares included."""
-    first, name, folder = agents.clients[master], f".sshlaunch-{run_id}", agents.request.folder_on(master)
+    first, name, folder = agents.clients[master], f".sshlaunch-{run_id}", agents.folder_on(master)
     others = [client for client in agents.alive if client is not first]
 
     async def has_mark(client: AgentClient) -> bool:
-        return await client.call(machine.has_mark, folder=agents.request.folder_on(client.host), name=name)
+        return await client.call(machine.has_mark, folder=agents.folder_on(client.host), name=name)
 
     async def leave_mark(client: AgentClient) -> None:
         await client.call(machine.leave_mark, folder=folder, name=name)

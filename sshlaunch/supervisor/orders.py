@@ -8,10 +8,14 @@ import json
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from ..agent import lines
 from ..agent.evidence import Evidence
 from ..agent.usage import RankUsage
 from ..diagnosis import stacks
+from ..errors import SshlaunchError
 from ..hosts import name_ranks
+from ..remote.client import AgentClient
+from ..remote.lines import splice
 from .attempt.driver import Driver
 
 
@@ -21,8 +25,9 @@ async def answer(
     driver: Driver | None,
     stop: Callable[[float | None], None],
     more: Mapping[str, Callable[[str], object]],
+    master: Callable[[], AgentClient | None],
 ) -> None:
-    """An order is a word and perhaps a number: `stop` and a grace, `debug` and a rank, `stacks` or `top`."""
+    """An order is a word and perhaps a number, as `stop` has a grace, `debug` a rank and `forward` a port."""
     try:
         order, _, word = (await reader.readline()).decode().strip().partition(" ")
         number = float(word) if word and order not in more else None
@@ -38,6 +43,9 @@ async def answer(
             await _send(writer, await _stacks(driver) if driver else [])
         elif order == "top":
             await _send(writer, await _top(driver) if driver else {"ranks": [], "straggler": None})
+        elif order == "forward" and number and (client := master()):
+            with contextlib.suppress(SshlaunchError):
+                await splice(client, await client.call(lines.open_port, port=int(number)), reader, writer)
         elif order == "debug":
             await _debug(reader, writer, driver, None if number is None else int(number))
 

@@ -32,7 +32,8 @@ class Preloader:
             with contextlib.suppress(SshlaunchError):
                 await self._start(client, slots)
 
-        if self._request.preload and client.host.slots and not self._request.spec.sync:
+        spec = self._request.spec
+        if self._request.preload and client.host.slots and not (spec.ships or spec.deps):
             self._early[client] = self._agents.background.task("preload", start(client.host.slots))
 
     async def await_imports(self, placement: Placement) -> None:
@@ -60,7 +61,9 @@ class Preloader:
             command=rank_command(request.spec, info.python, script, args, "0", slots),
             env={
                 **unless_set(automatic_for_ranks(slots), info),
-                **chosen_environment(request.layers, client.host, info),
+                **chosen_environment(
+                    request.layers, client.host, info, folder=self._agents.folder_on(client.host)
+                ),
             },
-            folder=request.folder_on(client.host),
+            folder=self._agents.folder_on(client.host),
         )

@@ -6,7 +6,6 @@ import asyncio
 import contextlib
 import dataclasses
 import functools
-import os
 import signal
 import socket
 from collections.abc import Awaitable, Callable, Coroutine, Sequence
@@ -14,7 +13,8 @@ from typing import Any
 
 from ..agent import protocol
 from ..errors import SshlaunchError
-from ..files.snapshot import Snapshot
+from ..files.project import Project
+from ..files.shipment import Shipment
 from ..inputs.request import Request
 from ..inputs.spec import ClusterSpec
 from ..plan.plan import Plan
@@ -64,7 +64,9 @@ class Supervisor:
         prompter: Prompter,
         background: Background,
         on_stop: Callable[[], None],
+        project: Project | None,
     ) -> None:
+        self._project = project
         self._on_stop = on_stop
         self.run_id = run_id
         self.log_dir = log_dir
@@ -91,9 +93,9 @@ class Supervisor:
         return bool(self._drivers)
 
     @functools.cached_property
-    def snapshot(self) -> Snapshot:
+    def shipment(self) -> Shipment:
         """The project as `--sync` ships it to every host of this run."""
-        return Snapshot(self._request, os.path.dirname(self.log_dir or ""), self.emit, self.prompter)
+        return Shipment(self._request, self.run_id, self.emit, self.prompter, self._project)
 
     @functools.cached_property
     def certificate(self) -> str:
@@ -167,8 +169,12 @@ class Supervisor:
             next(iter(self._drivers), None),
             lambda grace: self._interrupt(Signalled(signal.SIGTERM, grace)),
             self.more_orders,
+            self._master,
         )
         self._background.task("control", answer).add_done_callback(lambda _: writer.close())
+
+    def _master(self) -> AgentClient | None:
+        return self.agents.clients[self._drivers[0].state.plan.nodes[0].host] if self._drivers else None
 
     def _on_news(self, client: AgentClient, news: GroupNews) -> None:
         if isinstance(news, protocol.Terminated) and self._request.selection.managed:

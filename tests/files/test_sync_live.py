@@ -31,7 +31,7 @@ async def work(supervisor):
     agents = supervisor.agents
     for hosts in (request.pool.hosts[:1], request.pool.hosts):
         await agents.connect(hosts)
-        for host, error in await sync_project(agents, supervisor.snapshot, agents.alive):
+        for host, error in await sync_project(agents, supervisor.shipment, agents.alive):
             print(host.label, error)
         with open(edited, "w") as file:
             file.write("print('version 2')\\n")
@@ -43,7 +43,7 @@ run.outcome
 """
 
 
-def test_code_is_not_changed_under_a_live_run(sync, project, copy):
+def test_code_is_not_changed_under_a_live_run(sync, project, copy, launch, cluster):
     project.write({"waits.py": WAITS})
     both = "zeta:1,alpha:1"
     first, second = sync(script="waits.py", hosts=both), sync(script="waits.py", hosts="alpha:1,zeta:1")
@@ -53,10 +53,14 @@ def test_code_is_not_changed_under_a_live_run(sync, project, copy):
     project.write({"train.py": "print('version 2')\n"})
     first.send(signal.SIGINT)
     first.wait()
-    refused = sync(hosts=both).wait()
-    assert refused.returncode == 255
-    assert "a run that is still alive uses it, and this one would change train.py" in refused.err
-    assert "--workdir" in refused.err and "2 hosts" in refused.err
+    beside = sync(hosts=both).wait()
+    assert lines_of(beside, 0) == lines_of(beside, 1) == ["version 2"]
+    assert "would change train.py. It gets a snapshot instead" in beside.err
+    copy.write({"checkpoints/last.pt": ""})
+    listing = launch.run(
+        "exec", "--sync", "--workdir", copy.path, "ls checkpoints/", on=cluster, cwd=project.path
+    )
+    assert listing.out.count("last.pt") == 2
     assert copy.read()["train.py"] == "print('version 1')\n"
 
     (copy / "finish").touch()

@@ -149,11 +149,13 @@ def tmux(launch, tmp_path):
     run("kill-server")
 
 
-def test_in_a_terminal_bars_are_live_on_one_line_and_hosts_have_colours(cluster, tmux, script, tmp_path):
+def test_in_a_terminal_bars_are_live_on_a_line_each_and_hosts_have_colours(cluster, tmux, script, tmp_path):
     hosts = ["-F", cluster.ssh_config, "-w", "zeta:1,alpha:1"]
     screen = tmux(sys.executable, "-m", "sshlaunch", *hosts, *DIRECT, "-q", script(BARS))
     live = wait_for(lambda: (text := screen()).count("1000/2000") == 2 and text)
-    assert sorted(line.split()[0] for line in live.splitlines() if line) == ["[alpha:1]", "[zeta:0]"]
+    assert sorted(line.split()[:2] for line in live.splitlines() if line) == [
+        [prefix, bar] for prefix in ("[alpha:1]", "[zeta:0]") for bar in ("inner:", "outer:")
+    ]
     (tmp_path / "finish").touch()
     final = wait_for(lambda: "status 0" in (text := screen()) and text)
     assert final.count("outer: 100%") == 2 and "inner" not in final

@@ -32,11 +32,16 @@ _LIMIT_VARIABLE, _LIMIT_MB = "SSHLAUNCH_SYNC_LIMIT", 1000
 _LEAST_WEIGHT = 10_000
 
 
-class Snapshot:
-    _project: Project
+class Shipment:
+    """`project` is given where it has been read already."""
 
     def __init__(
-        self, request: Request[ClusterSpec], runs_folder: str, emit: Emit, prompter: Prompter
+        self,
+        request: Request[ClusterSpec],
+        run_id: str,
+        emit: Emit,
+        prompter: Prompter,
+        project: Project | None,
     ) -> None:
         self.entries: list[Entry] = []
         # The entries as they travel. Empty until `prepare` has run.
@@ -44,7 +49,8 @@ class Snapshot:
         self.served: weakref.WeakSet[AgentClient] = weakref.WeakSet()
         self.limit = _read_limit()
         self._request = request
-        self._runs_folder = runs_folder
+        self.run_id = run_id
+        self._project = project
         self._emit = emit
         self._prompter = prompter
 
@@ -59,10 +65,10 @@ class Snapshot:
             meter.advance(size)
 
         try:
-            self._project = await in_thread(Project, self._request.folder, self._runs_folder, on_step)
+            project = self._project = self._project or await in_thread(Project, self._request, on_step)
             # Or the question about a forgotten data set would come only after all of it has been read.
-            await self.approve(self._project.unseen)
-            await in_thread(self._seal)
+            await self.approve(project.unseen)
+            await in_thread(self._seal, project)
         finally:
             over.set()
             self._emit(Progress(""))
@@ -73,7 +79,7 @@ class Snapshot:
         if weight <= self.limit:
             return
         size = amount(sum(entry.size for entry in entries))
-        facts = f"--sync would send {size} in {files(len(entries))}. The biggest:\n{_biggest(entries)}"
+        facts = f"--sync would send {size} in {files(len(entries))}. The biggest:\n{biggest(entries)}"
         cure = f"List what the hosts do not need in {IGNORE_FILE}"
         answer = await in_thread(self._prompter.confirm, f"{facts}\n{cure}. Send it all?")
         if answer is None:
@@ -84,21 +90,22 @@ class Snapshot:
 
     def read(self, pieces: list[Piece]) -> bytes:
         """The host checks these against the digests."""
+        assert self._project is not None
         parts = []
         for number, offset, length in pieces:
             path = self.entries[number].path
             try:
-                parts.append(self._project.tree.read(path, offset, length))
+                parts.append(self._project.read(path, offset, length))
             except OSError:
                 raise changed_here(path) from None
             if len(parts[-1]) < length:
                 raise changed_here(path)
         return b"".join(parts)
 
-    def _seal(self) -> None:
-        self._project.read_digests()
-        self.entries = self._project.entries
-        self.listing = zlib.compress(json.dumps(self.entries).encode())
+    def _seal(self, project: Project) -> None:
+        project.read_digests()
+        self.entries = project.entries
+        self.listing = zlib.compress(json.dumps(self.entries).encode(), 1)
         spec, folder = self._request.spec, self._request.folder
         if isinstance(spec, JobSpec) and not spec.module:
             script = os.path.normpath(path_in_copy(str(spec.training_script), folder))
@@ -115,7 +122,7 @@ def changed_here(path: str) -> Unfit:
     )
 
 
-def _biggest(entries: Collection[Entry]) -> str:
+def biggest(entries: Collection[Entry]) -> str:
     """By top-level name, which is what one would ignore."""
     groups: dict[str, list[Entry]] = collections.defaultdict(list)
     for entry in entries:

@@ -1,4 +1,4 @@
-"""The local folder that receives one host's files. Whatever the host replies, nothing is written outside it.
+"""The folder that a `pull` or a `push` fills. Whatever the other side sends, nothing is written outside it.
 
 The methods block. They raise OSError for trouble here, and ValueError for a reply that is unsound.
 """
@@ -6,17 +6,13 @@ The methods block. They raise OSError for trouble here, and ValueError for a rep
 from __future__ import annotations
 
 import os
-import secrets
-from collections.abc import Mapping, Sequence
-from pathlib import Path
+from typing import Container, Mapping, Sequence
 
-from ..agent.tree import FILE, FOLDER, LINK, OURS, Entry, Piece, Tree, is_below
-from ..textfile import quoted
-from .ignore import IGNORE_FILE
+from .tree import FILE, FOLDER, LINK, OURS, Entry, Piece, Tree, is_below
 
 
-class PullTarget:
-    """The files go to `destination/label/name`, or straight into the host's folder if there is no name."""
+class Receiver:
+    """The files go to `destination/label/name`, or straight into that folder if there is no name."""
 
     def __init__(self, destination: str, label: str, name: str) -> None:
         self.folder = os.path.join(destination, label)
@@ -28,18 +24,16 @@ class PullTarget:
         self._label = label
         self._name = name
         # A file waits here until it is whole.
-        self._incoming = f"{label}/{OURS}-{secrets.token_hex(8)}"
+        self._incoming = f"{label}/{OURS}-{os.urandom(8).hex()}"
         self._skipped_size = 0
 
-    def open(self, project: str | None) -> None:
-        """If the folder lies in `project`, --sync is kept from shipping the results back to every host."""
+    def open(self) -> bool:
+        """Returns whether the folder is new."""
         os.makedirs(self._tree.root, exist_ok=True)
         is_new = self._tree.look(self._label) is None
         self._tree.make_folder(self._label)
         self._tree.make_folder(self._incoming, 0o700)
-        if is_new and project and Path(self.folder).resolve().is_relative_to(os.path.realpath(project)):
-            text = b"# Made by `sshlaunch pull`, so that --sync does not ship these files back.\n*\n"
-            self._tree.write([(f"{self._label}/{IGNORE_FILE}", 0, len(text))], text)
+        return is_new
 
     def close(self) -> None:
         if self._tree.look(self._incoming) is not None:
@@ -47,10 +41,12 @@ class PullTarget:
                 self._tree.remove(f"{self._incoming}/{name}")
             self._tree.remove(self._incoming, FOLDER)
 
-    def admit(self, page: Sequence[Entry], start: int) -> dict[int, Entry]:
-        """Make the folders and links of a page of the host's list. Returns the files to fetch, by number."""
+    def admit(self, page: Sequence[Entry], start: int, skipped: Container[int] = ()) -> dict[int, Entry]:
+        """Make the folders and links of a page of the sender's list. Returns the files to fetch, by number."""
         wanted = {}
         for number, listed in enumerate(page, start):
+            if number in skipped:
+                continue
             entry = self._checked(listed)
             found = self._tree.look(entry.path)
             if entry.kind == FOLDER:
@@ -71,7 +67,7 @@ class PullTarget:
         size, self._skipped_size = self._skipped_size, 0
         return size
 
-    def write(self, pieces: list[Piece], data: bytes) -> None:
+    def write(self, pieces: Sequence[Piece], data: bytes) -> None:
         if len(data) != sum(length for _, _, length in pieces):
             raise ValueError("it sent another number of bytes than was asked for")
         self._tree.write([(self._staged(number), offset, length) for number, offset, length in pieces], data)
@@ -108,10 +104,10 @@ class PullTarget:
         if entry.size < 0:
             raise ValueError("it is no list of files")
         if entry.path and not is_below(entry.path):
-            raise ValueError(f"the name {quoted(entry.path)} leads out of {self.folder}")
+            raise ValueError(f"the name '{entry.path[:120]}' leads out of {self.folder}")
         parts = [part for part in (self._name, *entry.path.split("/")) if part]
         if any(part.startswith(OURS) for part in parts) or not (parts or entry.kind == FOLDER):
-            raise ValueError(f"the name {quoted(entry.path)} is not one that a file may have")
+            raise ValueError(f"the name '{entry.path[:120]}' is not one that a file may have")
         return entry._replace(path="/".join([self._label, *parts]))
 
 

@@ -1,0 +1,174 @@
+"""The `clean` command."""
+
+from __future__ import annotations
+
+import contextlib
+import datetime
+import json
+import os
+import re
+import sys
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from ..agent import environments, snapshots
+from ..errors import InputError, SshlaunchError
+from ..files.transfer import amount, files
+from ..handover.visit import Agents
+from ..hosts import fold
+from ..inputs.options import checked, seconds
+from ..remote.client import AgentClient
+from ..runs import origin
+from ..runs.folder import copies_folder, index_folder
+from ..runs.stored import StoredRun, all_runs
+from ..textfile import printable
+from ..transport.prompts import Prompter
+
+_OURS = re.compile(
+    r"\.?run\.json(\..*)?|events\.jsonl|access\.json|died|attempt-\d+(/(lines\.index|rank-\d+\.(out|err)))?"
+)
+
+
+def clean_command(values: dict[str, Any], words: list[str]) -> int:
+    if words:
+        raise InputError("clean takes no run. Choose by age, with --older-than DAYS")
+    days = checked("--older-than", _days, values.get("older_than", 30))
+    limit = datetime.datetime.now(datetime.timezone.utc) - datetime.timedelta(days=days)
+    runs = all_runs()
+    old = [run for run in runs if not run.live and _last_active(run) < limit]
+    # A rerun works in the snapshot of the run that it repeats.
+    wanted = {folder for run in runs if run not in old for folder in run.snapshots.values()}
+    with contextlib.ExitStack() as cleanup:
+        groups = [] if values.get("only_here") else list(_by_login(old))
+        sites = [_Site(group, wanted, days, cleanup) for group in groups]
+        lines = [line for site in sites for line in site.clean(remove=False)]
+        old = [run for run in old if not any(site.is_unfinished(run) for site in sites)]
+        lines += [f"run {run.folder.run_id} ({amount(_size(run))}): {run.record['program']}" for run in old]
+        print("\n".join(map(printable, lines)) or f"Nothing is older than {days:g} days.", flush=True)
+        if lines and not values.get("yes"):
+            answer = Prompter(contextlib.nullcontext).confirm("Remove these?")
+            if not answer:
+                cure = ", as there is no terminal to ask in. Add --yes" if answer is None else ""
+                print(f"sshlaunch: nothing was removed{cure}", file=sys.stderr)
+                return 1
+        for site in sites if lines else ():
+            site.clean(remove=True)
+        removed = [run for run in old if not any(site.is_unfinished(run) for site in sites)]
+        for run in removed:
+            _remove(run)
+    if lines:
+        print(f"sshlaunch: removed {len(removed)} run{'s' * (len(removed) != 1)}", file=sys.stderr)
+    return 255 if any(site.failed for site in sites) else 0
+
+
+class _Site:
+    """The hosts of some runs that all logged in alike."""
+
+    def __init__(
+        self, runs: Sequence[StoredRun], wanted: set[str], days: float, cleanup: contextlib.ExitStack
+    ) -> None:
+        self.failed: set[str] = set()
+        self._runs, self._days = runs, days
+        self._folders: dict[str, list[str]] = {label: [] for run in runs for label in _hosts_of(run)}
+        for label, folder in (pair for run in runs for pair in run.snapshots.items()):
+            self._folders[label] += [] if folder in wanted or folder in self._folders[label] else [folder]
+        record = {**runs[0].record, "logins": [login for run in runs for login in run.record["logins"]]}
+        self._agents = None
+        try:
+            request = origin.request_to_hosts(record, dict.fromkeys(self._folders, "~"), {})
+        except SshlaunchError as error:
+            self._warn(dict.fromkeys(self._folders, error))
+            return
+        self._agents = agents = Agents(request, Prompter(contextlib.nullcontext))
+        cleanup.callback(agents.close)
+        agents.wait(lambda: agents.group.connect(request.pool.hosts))
+        self._warn({host.label: error for host, error in agents.group.failures(request.pool.hosts)})
+
+    def is_unfinished(self, run: StoredRun) -> bool:
+        """Its record is all that says where it has left things."""
+        return run in self._runs and not self.failed.isdisjoint(_hosts_of(run))
+
+    def clean(self, *, remove: bool) -> list[str]:
+        async def ask(client: AgentClient) -> list[str]:
+            found = await client.call(snapshots.clean, folders=self._folders[client.label], remove=remove)
+            unused = await client.call(environments.clean, days=self._days, remove=remove)
+            return [
+                *(
+                    f"{one.path} ({amount(one.size)})"
+                    + f", but for {files(one.kept)} of the job's" * bool(one.kept)
+                    for one in found
+                ),
+                *(f"{one.path} ({amount(one.size)})" for one in unused),
+            ]
+
+        if self._agents is None:
+            return []
+        group = self._agents.group
+        found, failures = self._agents.wait(lambda: group.each("cleaning", group.alive, ask))
+        self._warn({host.label: error for host, error in failures})
+        hosts: dict[str, list[str]] = {}
+        for host, texts in found.items():
+            for text in texts:
+                hosts.setdefault(text, []).append(host.label)
+        return [f"{fold(labels)}: {text}" for text, labels in hosts.items()]
+
+    def _warn(self, errors: dict[str, SshlaunchError]) -> None:
+        self.failed |= errors.keys()
+        for label, error in errors.items():
+            why = printable(str(error).partition("\n")[0])
+            print(
+                f"sshlaunch: warning: {label}: {why}. Its runs stay, unless you add --only-here",
+                file=sys.stderr,
+            )
+
+
+def _days(value: object) -> float:
+    try:
+        number: Any = seconds(0)(value)
+    except ValueError:
+        number = None
+    if number is None or number > 100_000:
+        raise ValueError("a number of days")
+    return float(number)
+
+
+def _last_active(run: StoredRun) -> datetime.datetime:
+    """A run whose supervisor died has no end on record."""
+    if run.record["ended"]:
+        return datetime.datetime.fromisoformat(run.record["ended"])
+    latest = max(path.stat().st_mtime for path in (run.folder.path, *run.folder.path.rglob("*")))
+    return datetime.datetime.fromtimestamp(latest, datetime.timezone.utc)
+
+
+def _hosts_of(run: StoredRun) -> list[str]:
+    """Those on which it may have left a snapshot or an environment."""
+    has_deps = run.record.get("options", {}).get("deps") and run.record["attempts"]
+    return [login["label"] for login in run.record["logins"]] if has_deps else list(run.snapshots)
+
+
+def _by_login(runs: Sequence[StoredRun]) -> Iterator[list[StoredRun]]:
+    groups: dict[str, list[StoredRun]] = {}
+    for run in filter(_hosts_of, runs):
+        options = {key: value for key, value in run.record["options"].items() if key in origin.FOR_LOGINS}
+        groups.setdefault(
+            json.dumps([options, run.record["folder"], run.record["route"]], sort_keys=True), []
+        ).append(run)
+    yield from groups.values()
+
+
+def _paths_of(run: StoredRun) -> list[Path]:
+    """Only what sshlaunch itself has written, with each folder after its content."""
+    tops = [run.folder.path, copies_folder() / run.folder.run_id]
+    found = [path for top in tops for path in top.rglob("*") if _OURS.fullmatch(str(path.relative_to(top)))]
+    return [*sorted(found, reverse=True), *tops, index_folder() / run.folder.run_id, run.folder.control]
+
+
+def _size(run: StoredRun) -> int:
+    return sum(path.stat().st_size for path in _paths_of(run) if path.is_file())
+
+
+def _remove(run: StoredRun) -> None:
+    for path in _paths_of(run):
+        with contextlib.suppress(OSError):
+            os.rmdir(path) if path.is_dir() and not path.is_symlink() else path.unlink()

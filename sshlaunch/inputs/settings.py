@@ -1,0 +1,197 @@
+"""`sshlaunch.toml`: options that stand in a file, beneath those that are given."""
+
+from __future__ import annotations
+
+import difflib
+import os
+import re
+import sys
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from ..errors import InputError
+from ..textfile import MIB, TextFile, printable, quoted, read_text
+from .options import Option, Spec, checked, switch
+from .spec import CommandSpec, JobSpec
+
+_OWN_FILE, _SHARED_FILE = "sshlaunch.toml", "pyproject.toml"
+# The options that name files of this machine.
+LOCAL_PATHS = ("hostfile", "env_file", "ssh_config", "ssh_key", "log_dir", "hparams", "deps")
+# Those that only the command line has.
+SWITCHES = ("detach", "json", "dry_run", "merge")
+_RIVALS = {"hostfile": "hosts", "hosts": "hostfile"}
+
+
+@dataclass(frozen=True)
+class Settings:
+    """`origins` says, by keyword, where each value that was not given comes from."""
+
+    values: dict[str, Any]
+    origins: dict[str, str] = field(default_factory=dict)
+    notes: tuple[str, ...] = ()
+
+
+def with_settings(
+    kind: type[Spec], given: Mapping[str, Any], own: tuple[str, ...] = (), *, search: bool
+) -> Settings:
+    """The values for a spec of that kind. In `given`, None turns an option off.
+
+    Without `search`, a file is read only if `config` or `profile` asks for one. `own` are the SWITCHES that apply.
+    """
+    profile = given.get("profile")
+    notes: list[str] = []
+    if given.get("config"):
+        path: Path | None = Path(os.path.expanduser(given["config"]))
+    else:
+        path = _nearest(notes) if "config" not in given and (search or profile) else None
+    if path is None:
+        if profile:
+            raise InputError(
+                f"there is no {_OWN_FILE} to take the profile {quoted(profile)} from. Name one with --config"
+            )
+        return Settings({key: value for key, value in given.items() if value is not None}, notes=tuple(notes))
+
+    values: dict[str, Any] = {}
+    origins, spelled = {}, dict(given.get("spelled", {}))
+    for place, table in _tables(path, given):
+        for key, keyword, value in _entries(table, place, path.parent):
+            if keyword in (*kind.options(), *own):
+                put(values, keyword, value)
+                origins[keyword] = place
+                if keyword not in given:
+                    spelled[keyword] = f"{key} in {place}"
+    for keyword, value in given.items():
+        put(values, keyword, value)
+    origins = {
+        keyword: f"{place}, and the command line" if keyword in given else place
+        for keyword, place in origins.items()
+        if values.get(keyword) is not None and (keyword not in given or keyword in ("env", "ssh_option"))
+    }
+    values |= {"spelled": spelled, "config": os.path.abspath(path)}
+    notes.append(
+        f"settings from {printable(str(path))}" + (f", with the profile {profile}" if profile else "")
+    )
+    return Settings({key: value for key, value in values.items() if value is not None}, origins, tuple(notes))
+
+
+def read_toml(source: TextFile, parse_float: Any = str) -> dict[str, Any]:
+    """By default, a number such as 3.10 stays the text that it is."""
+    if sys.version_info >= (3, 11):
+        import tomllib
+    else:
+        import tomli as tomllib
+
+    source.check_decoded(re.sub(r"(?m)^\s*#.*", "", source.text))
+    try:
+        return tomllib.loads(source.text, parse_float=parse_float)
+    except (ValueError, RecursionError) as error:
+        problem = (
+            "it is nested too deeply" if isinstance(error, RecursionError) else printable(str(error)[:200])
+        )
+        raise InputError(f'{source.name}: {problem}\nExpected TOML, as in: name = "value"') from None
+
+
+def put(values: dict[str, Any], keyword: str, value: Any) -> None:
+    """A later value replaces an earlier one. Only variables and SSH's options add up, and ssh takes the first."""
+    before = values.get(keyword)
+    if keyword in ("env", "ssh_option") and before and value:
+        value = checked(f"--{keyword}", JobSpec.options()[keyword].check, value)
+        value = (*before, *value) if keyword == "env" else (*value, *before)
+    if keyword in _RIVALS and value:
+        values.pop(_RIVALS[keyword], None)
+    values[keyword] = value
+
+
+def _nearest(notes: list[str]) -> Path | None:
+    try:
+        here = Path.cwd()
+    except OSError:
+        return None
+    for path in (folder / name for folder in (here, *here.parents) for name in (_OWN_FILE, _SHARED_FILE)):
+        if os.path.isfile(path) and (path.name == _OWN_FILE or _speaks_of_us(path)):
+            # Settings can run commands, by --setup or a ProxyCommand.
+            if {path.stat().st_uid, path.lstat().st_uid} <= {os.getuid(), 0}:
+                return Path(os.path.relpath(path))
+            notes.append(
+                f"{printable(str(path))} belongs to another user, so it is not read. --config would read it"
+            )
+            return None
+    return None
+
+
+def _speaks_of_us(path: Path) -> bool:
+    """Another tool's file must not get in our way, however it is written."""
+    try:
+        text = read_text(path, kind="settings file", limit=MIB).text
+    except InputError:
+        return False
+    return re.search(r"(?m)^\s*(\[\s*)?tool\.sshlaunch\b", text) is not None
+
+
+def _tables(path: Path, given: Mapping[str, Any]) -> Iterator[tuple[str, dict[str, Any]]]:
+    source = read_text(path, kind="settings file", limit=MIB)
+    table: Any = read_toml(source)
+    if path.name == _SHARED_FILE or "tool" in table:
+        table = table["tool"].get("sshlaunch") if isinstance(table.get("tool"), dict) else None
+    if not isinstance(table, dict):
+        raise InputError(f"{source.name} has no table [tool.sshlaunch]. Add one, or name another file")
+    profiles = table.pop("profile", {})
+    if not (isinstance(profiles, dict) and all(isinstance(one, dict) for one in profiles.values())):
+        raise InputError(
+            f"{source.name}: each profile is a table, as in [profile.big]. Choose one with --profile"
+        )
+    # A slip in any profile is found now, and not on the day that it is needed.
+    for name, profile in profiles.items():
+        list(_entries(profile, f"{source.name}, profile {printable(name)}", path.parent))
+    yield source.name, table
+    if name := given.get("profile", ""):
+        if name not in profiles:
+            known = f"It has: {printable(', '.join(profiles))}" if profiles else "Add one as [profile.NAME]"
+            raise InputError(f"{source.name} has no profile {quoted(name)}. {known}")
+        yield f"{source.name}, profile {printable(name)}", profiles[name]
+
+
+def _entries(table: Mapping[str, Any], place: str, folder: Path) -> Iterator[tuple[str, str, Any]]:
+    """Each key, with its keyword and its checked value."""
+    options: dict[str, Option] = CommandSpec.options() | JobSpec.options()
+    keywords = {
+        flag[2:]: name for name, one in options.items() for flag in one.flags if flag.startswith("--")
+    }
+    keywords |= {name.replace("_", "-"): name for name in SWITCHES}
+    del keywords["config"], keywords["profile"]
+    seen: dict[str, str] = {}
+    for key, value in table.items():
+        keyword = keywords.get(key.replace("_", "-"))
+        if keyword is None:
+            [near] = difflib.get_close_matches(key[:80].lower(), keywords, 1, 0)
+            raise InputError(f"{place}: there is no setting {quoted(key)}. The nearest is {near}")
+        if (first := seen.setdefault(keyword, key)) != key or _RIVALS.get(keyword) in seen:
+            raise InputError(
+                f"{place}: {seen.get(_RIVALS.get(keyword, ''), first)} and {key} say the same. Keep one"
+            )
+        check = options[keyword].check if keyword in options else switch
+        if isinstance(value, bool) and check is not switch:
+            # As --no-NAME does.
+            checked(f"{key} in {place}", _only_false, value)
+            yield key, keyword, None
+            continue
+        if keyword in ("env", "ssh_option") and isinstance(value, dict):
+            value = {name: str(one).lower() if isinstance(one, bool) else one for name, one in value.items()}
+        value = checked(f"{key} in {place}", check, value)
+        yield key, keyword, from_folder(keyword, value, folder)
+
+
+def from_folder(keyword: str, value: Any, folder: Path) -> Any:
+    """The value, with any path of this machine starting from that folder."""
+    if isinstance(value, tuple | list):
+        return tuple(from_folder(keyword, one, folder) for one in value)
+    if keyword not in LOCAL_PATHS or not isinstance(value, str) or (keyword, value) == ("ssh_config", "none"):
+        return value
+    return str(folder / os.path.expanduser(value))
+
+
+def _only_false(value: object) -> None:
+    if value:
+        raise ValueError("a value, or false for none")

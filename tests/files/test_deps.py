@@ -1,0 +1,194 @@
+"""--deps, with real installers and a folder of wheels."""
+
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+import uv
+from support import fakes, wait_for
+from support.scripts import DIRECT, lines_of, running
+from support.wheels import write_wheel
+
+from sshlaunch import SshlaunchError
+from sshlaunch.inputs.deps import read_recipe
+
+SHOW = "import sys, apple, pear\nprint(apple.VERSION, pear.VERSION, sys.prefix)"
+PYPROJECT = (
+    '[project]\nname = "demo"\nversion = "1"\nrequires-python = ">=3.8"\ndependencies = ["apple==1"]\n'
+)
+
+
+@pytest.fixture
+def wheels(tmp_path):
+    for name, version, requires in [
+        ("apple", "1", ["pear"]),
+        ("apple", "2", ["pear"]),
+        ("pear", "1", []),
+        ("pear", "2", []),
+    ]:
+        write_wheel(tmp_path / "wheels", name, version, requires)
+    return tmp_path / "wheels"
+
+
+@pytest.fixture
+def host_env(tmp_path, wheels):
+    """A host whose pip is told of the wheels alone. `first` is shell text that runs before its uv."""
+
+    def env(has_uv=True, first="", **more):
+        settings = tmp_path / "pip.conf"
+        settings.write_text(f"[global]\nno-index = true\nfind-links = {wheels}\n")
+        found = fakes.program(
+            tmp_path / "bin", "uv" if has_uv else "none", f'{first}\nexec {uv.find_uv_bin()} "$@"'
+        )
+        return {
+            "env": found | {"PIP_CONFIG_FILE": settings, "PIP_EXTRA_INDEX_URL": "", "UV_OFFLINE": "1", **more}
+        }
+
+    return env
+
+
+@pytest.fixture
+def job(launch, project, tmp_path):
+    """Its Python has neither pip nor uv beside it."""
+    python = fakes.environment(tmp_path / "bare")
+    project.write({"train.py": SHOW})
+
+    def start(hosts, file, *options, start=launch):
+        return start(
+            *DIRECT,
+            "--python",
+            python,
+            "--sync",
+            "--deps",
+            file,
+            *options,
+            "train.py",
+            on=hosts,
+            cwd=project.path,
+        )
+
+    return start
+
+
+def test_each_host_builds_it_once_for_each_content(make_cluster, host_env, job, project):
+    hosts = make_cluster(2, **host_env())
+    project.write(
+        {
+            "requirements.txt": "-r more/base.txt\n-c more/pins.txt",
+            "more/base.txt": "apple==1",
+            "more/pins.txt": "pear<2",
+        }
+    )
+    first = job(hosts, "requirements.txt").wait()
+    assert [lines_of(first, rank)[0].split()[:2] for rank in (0, 1)] == [["1", "1"]] * 2
+    assert str(hosts["node2"].home) in lines_of(first, 1)[0] and first.err.count("built") == 2
+    project.write({"more/base.txt": "# A comment changes nothing.\r\napple==1\r\n"})
+    again = job(hosts, "requirements.txt").wait()
+    assert again.out.split().count("1") == 4 and "built" not in again.err
+    project.write({"more/base.txt": "apple==2"})
+    assert lines_of(job(hosts, "requirements.txt").wait(), 0)[0].startswith("2 1 ")
+
+
+@pytest.mark.parametrize("file", ["pyproject.toml", "uv.lock"])
+def test_a_project_and_its_lock_file(make_cluster, host_env, job, project, wheels, file):
+    project.write({"pyproject.toml": PYPROJECT})
+    lock = [uv.find_uv_bin(), "lock", "--no-index", "--no-cache", "-f", wheels, "--python", sys.executable]
+    subprocess.run(lock, cwd=project.path, check=True, capture_output=True, env={"PATH": os.defpath})
+    write_wheel(wheels, "pear", "3")
+    run = job(make_cluster(1, **host_env()), file).wait()
+    assert lines_of(run, 0)[0].split()[:2] == ["1", "2" if file == "uv.lock" else "3"]
+
+
+def test_two_launches_on_a_shared_disk_build_it_once(make_cluster, host_env, job, project, tmp_path):
+    hosts = make_cluster(
+        2, **host_env(first=f"echo >> {tmp_path}/installs", XDG_CACHE_HOME=tmp_path / "cache")
+    )
+    project.write({"requirements.txt": "apple"})
+    runs = [job(hosts, "requirements.txt") for _ in range(2)]
+    assert len({lines_of(run.wait(), rank)[0] for run in runs for rank in (0, 1)}) == 1
+    assert (tmp_path / "installs").read_text() == "\n"
+
+
+def test_progress_shows_and_ctrl_c_leaves_nothing_half_built(
+    make_cluster, host_env, job, project, launch, tmp_path
+):
+    hosts = make_cluster(
+        1, **host_env(first=f"[ -e {tmp_path}/go ] || {{ echo Downloading apple; sleep 600; }}")
+    )
+    project.write({"requirements.txt": "apple"})
+    run = job(hosts, "requirements.txt", start=launch.terminal)
+    run.wait_for("building the environment on node1: Downloading apple")
+    run.send(signal.SIGINT)
+    assert run.wait().returncode == 130
+    wait_for(lambda: running(hosts) == [])
+    (tmp_path / "go").touch()
+    assert lines_of(job(hosts, "requirements.txt").wait(), 0)[0].startswith("2 2 ")
+
+
+def test_a_failure_quotes_the_installer_and_starts_nothing(make_cluster, host_env, job, project):
+    project.write({"requirements.txt": "apple==9"})
+    run = job(make_cluster(2, **host_env()), "requirements.txt").wait()
+    assert (run.returncode, run.record["attempts"]) == (255, [])
+    assert "node[1-2]  cannot build the environment of requirements.txt" in run.err and "apple==9" in run.err
+
+
+def test_clean_removes_an_environment_only_while_nothing_uses_it(
+    make_cluster, host_env, job, project, launch
+):
+    hosts = make_cluster(1, **host_env())
+    project.write({"requirements.txt": "apple"})
+    environment = Path(lines_of(job(hosts, "requirements.txt").wait(), 0)[0].split()[2])
+    project.write({"train.py": "import time\nprint('up')\ntime.sleep(600)"})
+    live, clean = job(hosts, "requirements.txt"), ["clean", "--older-than", 0, "--yes"]
+    live.wait_for("] up")
+    assert launch.run(*clean).returncode == 0 and environment.exists()
+    live.send(signal.SIGINT)
+    live.wait()
+    assert str(environment) in launch.run(*clean).out and not environment.exists()
+
+
+@pytest.mark.integration
+@pytest.mark.parametrize("can_fetch_uv", [False, True])
+def test_a_host_with_only_debians_python_needs_neither_pip_nor_uv(
+    make_cluster, host_env, launch, project, wheels, tmp_path, can_fetch_uv
+):
+    if can_fetch_uv:
+        write_wheel(wheels, "uv", "1")
+        with zipfile.ZipFile(wheels / "uv-1-py3-none-any.whl", "a") as wheel:
+            entry = zipfile.ZipInfo("uv-1.data/scripts/uv")
+            entry.external_attr = 0o100755 << 16
+            wheel.writestr(entry, f'#!/bin/sh\ntouch {tmp_path}/by-uv\nexec {uv.find_uv_bin()} "$@"\n')
+    # As Debian has it without python3-venv: the standard library, less ensurepip.
+    library = tmp_path / "debian" / Path(os.__file__).parent.relative_to(sys.base_prefix)
+    library.mkdir(parents=True)
+    for path in Path(os.__file__).parent.iterdir():
+        if path.name not in ("ensurepip", "site-packages"):
+            (library / path.name).symlink_to(path)
+    (tmp_path / "debian/bin").mkdir()
+    python = shutil.copy(os.path.realpath(sys.executable), tmp_path / "debian/bin/python3")
+    assert subprocess.run([python, "-c", "import ensurepip"], capture_output=True).returncode == 1
+    project.write({"train.py": SHOW, "requirements.txt": "apple==1"})
+    hosts = make_cluster(1, **host_env(has_uv=False))
+    run = launch.run(
+        *DIRECT, "--python", python, "--deps", "requirements.txt", "train.py", on=hosts, cwd=project.path
+    )
+    assert lines_of(run, 0)[0].startswith("1 2 ") and (tmp_path / "by-uv").exists() == can_fetch_uv
+
+
+@pytest.mark.parametrize(
+    ("files", "message"),
+    [
+        ({}, "does not exist"),
+        ({"requirements.txt": "-r requirements.txt"}, "include itself"),
+        ({"pyproject.toml": "[tool.poetry]"}, "lists no dependencies"),
+        ({"poetry.lock": "[[package]]", "pyproject.toml": PYPROJECT}, "no lock file of uv's"),
+    ],
+)
+def test_a_file_that_cannot_serve_is_refused(project, files, message):
+    with pytest.raises(SshlaunchError, match=message):
+        read_recipe(project.write(files) / next(iter(files), "absent.txt"), project.path)
