@@ -145,7 +145,7 @@ def test_bad_arguments_fail_before_anything_starts(hosts, script):
     for bad, message in [
         ({"args": "--epochs 3"}, "a list of words"),
         ({"args": {"lr": 0.1}}, "not a dict"),
-        ({"hparams": {"lr": 0.1}}, "--hparams: expected strings, numbers or paths, not dict"),
+        ({"hparams": {"lr": {1}}}, "--hparams: expected a file, or a dict of"),
         ({"args": [None]}, "not NoneType"),
         ({"args": ["a\0b"]}, "NUL"),
         ({"include": []}, "leaves no host"),
@@ -184,4 +184,4 @@ def test_the_file_readers(script):
     assert cmd_load_hyperparam(path) == ["--sizes", "[1, 2]", "--tag"]
     assert cmd_load_hyperparam(path, style="value") == ["--sizes", "1", "2", "--tag", ""]
     with pytest.raises(SshlaunchError, match="JSON"):
-        cmd_load_hyperparam(path, format="yaml")
+        cmd_load_hyperparam(path, format="ini")

@@ -16,6 +16,7 @@ from .callers import Call, Callers, HookCall, PromptCall
 from .child import Child
 from .evidence import Witnesses
 from .hookline import HookLine
+from .lease import CHECK_INTERVAL
 from .loop import Callback, Loop, start_thread
 from .pipes import OutputPipe
 from .preload import Zygote
@@ -121,6 +122,15 @@ class Attempt:
             self.starter.cancelled = True
             self._signal_groups(self._living(), number)
             self.prompts.quit_all()
+
+    def stop_as_of(self, ago: float) -> None:
+        """With what is left of the grace. After that, another attempt may be running, and a save would do harm."""
+        if ago < self._order.grace + CHECK_INTERVAL:
+            self.stop(
+                signal.SIGTERM, max(0, min(self._order.grace - ago, self._grace_deadline - time.monotonic()))
+            )
+        else:
+            self.kill()
 
     def finish_launcher(self) -> None:
         for connection in self._shims.values():

@@ -42,7 +42,7 @@ def from_json(hint: Any, data: Any) -> Any:
         return data
     if isinstance(hint, TypeVar):
         return from_json(hint.__bound__, data)
-    kind, inner = get_origin(hint) or hint, get_args(hint)
+    kind, inner = _parts_of(hint)
     if kind in _UNIONS:
         for choice in inner:
             try:
@@ -61,7 +61,15 @@ def from_json(hint: Any, data: Any) -> Any:
     elif isinstance(data, dict) and (issubclass(kind, dict) or data.get("type") == kind.__name__):
         fields = annotations_of(kind)
         if data.keys() - {"type"} == fields.keys():
-            return kind(**{name: from_json(fields[name], data[name]) for name in fields})
+            # A list of files has many thousands of plain fields.
+            return kind(
+                **{
+                    name: data[name]
+                    if type(data[name]) is one and one in _PLAIN
+                    else from_json(one, data[name])
+                    for name, one in fields.items()
+                }
+            )
     elif isinstance(data, list) and kind in (list, tuple, frozenset):
         hints = inner if kind is tuple and ... not in inner else inner[:1] * len(data)
         if len(hints) == len(data):
@@ -72,6 +80,11 @@ def from_json(hint: Any, data: Any) -> Any:
 @functools.lru_cache(maxsize=None)
 def annotations_of(owner: Any) -> dict[str, Any]:
     return get_type_hints(owner)
+
+
+@functools.lru_cache(maxsize=None)
+def _parts_of(hint: Any) -> tuple[Any, tuple[Any, ...]]:
+    return get_origin(hint) or hint, get_args(hint)
 
 
 def _is_record(value: object) -> bool:

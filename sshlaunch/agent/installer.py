@@ -11,6 +11,7 @@ import re
 import shutil
 import subprocess
 import sys
+import tempfile
 from typing import Mapping
 
 # The agent's loop may reap a child, so its status has to come with its output.
@@ -46,9 +47,13 @@ class Installer:
 
     def install(self) -> None:
         """Raises OSError with the installer's last words, or NeedsPip."""
+        # Beside the environment, as /tmp is often too small for torch.
+        with tempfile.TemporaryDirectory(prefix="tmp-", dir=self._write_project()) as self._environ["TMPDIR"]:
+            self._install(f"{self._path}.project")
+
+    def _install(self, project: str) -> None:
         uv = self._find_uv()
         self.run(sys.executable, "-m", "venv", "--without-pip", self._path)
-        project = self._write_project()
         lists = ["-r", f"{project}/requirements.txt"]
         lists += ["-c", f"{project}/constraints.txt"] if self._files.get("constraints.txt") else []
         uv = uv or self._fetch_uv()
@@ -88,7 +93,10 @@ class Installer:
                 self.last_line = self.last_line if line.isdigit() else lines[-1]
         *said, status = lines or ["?"]
         if status != "0":
-            raise OSError("\n".join(said) or f"{command[0]} ended with status {status}")
+            raise OSError(
+                "\n".join(said).replace(self._path, "<environment>")
+                or f"{command[0]} ended with status {status}"
+            )
         return "\n".join(said)
 
     def _write_project(self) -> str:

@@ -12,10 +12,10 @@ import functools
 import math
 import threading
 import time
-from typing import TYPE_CHECKING, Mapping, Sequence
+from typing import TYPE_CHECKING, Callable, Mapping, Sequence
 
 from . import network, tls
-from .loop import Callback, Loop, start_thread
+from .loop import Loop, start_thread
 
 if TYPE_CHECKING:
     import ssl
@@ -26,6 +26,7 @@ CHECK_INTERVAL = 1.0
 # Witnesses are called this often, and without a pause once the supervisor is overdue.
 _USUAL_INTERVAL, _OVERDUE = 15.0, 8.0
 _TIMEOUT = 3.0
+_MOST_ADDRESSES = 4
 _YES, _NO = b"+", b"-"
 
 
@@ -66,7 +67,10 @@ class Witness:
 
 
 class Lease:
-    """For one attempt. `witnesses` gives the port and then the addresses of each, by its label. Raises OSError."""
+    """For one attempt. `witnesses` gives the port and then the addresses of each, by its label. Raises OSError.
+
+    `on_end` is told how long ago the lease has ended, which on a host that was frozen may be long.
+    """
 
     def __init__(
         self,
@@ -75,7 +79,7 @@ class Lease:
         label: str,
         pem: str,
         witnesses: Mapping[str, Sequence[str]],
-        on_end: Callback,
+        on_end: Callable[[float], None],
     ) -> None:
         self.attempt = attempt
         self._loop, self._label, self._on_end = loop, label, on_end
@@ -85,8 +89,9 @@ class Lease:
         self._promised_at = -math.inf
         self._granted = {witness: math.inf if witness == label else -math.inf for witness in witnesses}
         for witness, (port, *addresses) in witnesses.items():
-            if witness != label:
-                start_thread(self._keep_calling, witness, int(port), addresses)
+            # An outage may take only one of the hosts' networks.
+            for address in addresses[:_MOST_ADDRESSES] if witness != label else ():
+                start_thread(self._keep_calling, witness, address, int(port))
         loop.soon(self._tick)
 
     def promise(self, now: float) -> bool:
@@ -116,10 +121,10 @@ class Lease:
 
     def _check(self) -> None:
         """Also before each renewal: the supervisor may already have acted on the lease's end."""
-        has_ended = time.monotonic() > max(self._echoed, self._witnessed()) + LEASE
-        if has_ended and self._is_binding and not self._over.is_set():
+        ended_for = time.monotonic() - max(self._echoed, self._witnessed()) - LEASE
+        if ended_for > 0 and self._is_binding and not self._over.is_set():
             self.close()
-            self._on_end()
+            self._on_end(ended_for)
 
     def _tick(self) -> None:
         self._check()
@@ -128,20 +133,17 @@ class Lease:
 
     def _on_grant(self, witness: str, asked_at: float) -> None:
         self._check()
-        self._granted[witness] = asked_at
+        self._granted[witness] = max(self._granted[witness], asked_at)
 
-    def _keep_calling(self, witness: str, port: int, addresses: list[str]) -> None:
+    def _keep_calling(self, witness: str, address: str, port: int) -> None:
         while not self._over.is_set():
-            now, answer = time.monotonic(), _NO
+            now = time.monotonic()
             if now - self._echoed > _OVERDUE or now - self._granted[witness] > _USUAL_INTERVAL:
                 with contextlib.suppress(OSError):
-                    text = f"{witness} {self.attempt} {self._label}"
-                    answer, line = self._members.call(addresses[0], port, text, _TIMEOUT)
+                    answer, line = self._members.call(
+                        address, port, f"{witness} {self.attempt} {self._label}", _TIMEOUT
+                    )
                     line.close()
-                if answer == _YES:
-                    # The one that works is kept. Trying the others in an outage would use up the lease.
-                    del addresses[1:]
-                    self._loop.soon(functools.partial(self._on_grant, witness, now))
-                else:
-                    addresses.append(addresses.pop(0))
+                    if answer == _YES:
+                        self._loop.soon(functools.partial(self._on_grant, witness, now))
             self._over.wait(2)

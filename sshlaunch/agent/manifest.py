@@ -5,22 +5,22 @@ from __future__ import annotations
 import contextlib
 import json
 import os
-from typing import Iterable, List, Sequence, Tuple
+from typing import Iterable, Sequence
 
-from . import codec
 from .tree import FILE, FOLDER, OURS, Entry, Tree
 
 _PATH = f"{OURS}/manifest.json"
-_STORED = List[Tuple[str, str, int, int, int, str]]
+_TYPES = [str, str, int, int, int, str]
 
 
 def load(tree: Tree) -> list[Entry]:
     """Nothing, if the record is lost: then no file counts as ours, which destroys none."""
     try:
         with open(tree.open(_PATH), "rb") as file:
-            return [Entry(*fields) for fields in codec.from_json(_STORED, json.load(file))]
-    except (FileNotFoundError, ValueError):
+            records = [Entry(*fields) for fields in json.load(file)]
+    except (FileNotFoundError, ValueError, TypeError):
         return []
+    return records if all(list(map(type, record)) == _TYPES for record in records) else []
 
 
 def save(tree: Tree, records: Iterable[Entry]) -> None:
@@ -53,8 +53,15 @@ class Difference:
         self.lasting: list[Entry] = []
         self._find_removals({entry.path: entry.kind for entry in wanted})
         blocked: set[str] = set()
+        # Nothing has to be looked for in a folder that is yet to be made.
+        absent: set[str] = set()
         for entry in wanted:
-            if os.path.dirname(entry.path) in blocked:
+            parent = entry.path.rpartition("/")[0]
+            if self.put and self.put[-1].path == parent:
+                absent.add(parent)
+            if parent in absent:
+                self.put.append(entry)
+            elif parent in blocked:
                 blocked.add(entry.path)
             elif not self._place(entry):
                 blocked.add(entry.path)
@@ -77,9 +84,9 @@ class Difference:
         return missing and not (self.chmod or self.remove)
 
     def _find_removals(self, kinds: dict[str, str]) -> None:
-        for path in sorted(self._known, reverse=True):
-            if all(record.kind == kinds.get(path) for record in self._known[path]):
-                continue
+        for path in sorted({record.path for record in self.records if record.kind != kinds.get(record.path)})[
+            ::-1
+        ]:
             found = self._tree.look(path)
             if found is None or found.kind == kinds.get(path):
                 continue
@@ -110,7 +117,7 @@ class Difference:
             return True
         if entry.mode not in (record.mode, found.mode):
             self.chmod.append(entry)
-        self.lasting.append(entry._replace(mtime_ns=found.mtime_ns if found.kind == FILE else 0))
+        self.lasting.append(Entry(*entry[:4], found.mtime_ns if found.kind == FILE else 0, entry.content))
         return True
 
     def _record_of(self, found: Entry, *, trust_times: bool) -> Entry | None:

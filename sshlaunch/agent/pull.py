@@ -14,6 +14,7 @@ from .tree import FILE, FOLDER, LINK, OURS, SPECIAL, Entry, Piece, Tree, describ
 _PAGE_ENTRIES, _PAGE_BYTES = 1000, 64 << 20
 
 _root = ""
+_tree = Tree("")
 # Paths are relative to the root, which comes first and has the path "".
 _entries: list[Entry] = []
 _cut_short: set[int] = set()
@@ -43,6 +44,8 @@ def find(places: Sequence[str]) -> Found | None:
         if top.kind == SPECIAL:
             raise OSError(f"{place} is a device, pipe or socket. Name a file or a folder")
         _root = os.path.abspath(place) if ".." not in place.split("/") else os.path.realpath(place)
+        # The user named it, so a link to it is followed.
+        _tree.root = _root if top.kind == FOLDER else os.path.dirname(os.path.realpath(_root))
         unreadable = _list([top])
         size = sum(entry.size for entry in _entries)
         later = [os.path.expanduser(other) for other in places[choice + 1 :]]
@@ -64,35 +67,34 @@ def page(start: int) -> list[Entry]:
 def read(pieces: Sequence[Piece]) -> bytes:
     """Always as many bytes as were asked for. `changed` tells which of them are no good."""
     parts = []
-    for number, offset, length in pieces:
-        tree, path = _locate(number)
-        try:
-            data = tree.read(path, offset, length)
-        except FileNotFoundError:
-            data = b""
-        if len(data) < length:
-            _cut_short.add(number)
-        parts.append(data.ljust(length, b"\0"))
+    with _tree.batch():
+        for number, offset, length in pieces:
+            try:
+                data = _tree.read(_path_of(number), offset, length)
+            except FileNotFoundError:
+                data = b""
+            if len(data) < length:
+                _cut_short.add(number)
+            parts.append(data.ljust(length, b"\0"))
     return b"".join(parts)
 
 
 def changed(numbers: Sequence[int]) -> dict[int, str]:
     """Those files that are not as they were listed, each with the digest of what it begins with now."""
-    digests = {}
-    for number in numbers:
-        tree, path = _locate(number)
-        then, now = _entries[number], tree.look(path)
-        if now is None or now.kind != FILE or number in _cut_short:
-            digests[number] = ""
-        elif (now.size, now.mtime_ns) != (then.size, then.mtime_ns):
-            digests[number] = tree.digest(path, then.size)
-    return digests
+    found = {}
+    with _tree.batch():
+        for number in numbers:
+            then, now = _entries[number], _tree.look(_path_of(number))
+            if now is None or now.kind != FILE or number in _cut_short:
+                found[number] = ""
+            elif (now.size, now.mtime_ns) != (then.size, then.mtime_ns):
+                found[number] = _tree.digest(now.path, then.size)
+    return found
 
 
 def digests(numbers: Sequence[int]) -> list[str]:
-    return [
-        tree.digest(path, _entries[number].size) for number in numbers for tree, path in [_locate(number)]
-    ]
+    with _tree.batch():
+        return [_tree.digest(_path_of(number), _entries[number].size) for number in numbers]
 
 
 def _find_matches(pattern: str, choice: int) -> Found | None:
@@ -118,18 +120,14 @@ def _find_matches(pattern: str, choice: int) -> Found | None:
                 )
     if not tops:
         return None
-    _root = root
+    _root = _tree.root = root
     _entries.extend(folders.values())
     unreadable = _list(list(tops.values())[::-1])
     return Found(_root, choice, [], sum(entry.size for entry in _entries), unreadable, True)
 
 
-def _locate(number: int) -> tuple[Tree, str]:
-    if _entries[number].path:
-        return Tree(_root), _entries[number].path
-    # The user named this file, so a link to it is followed.
-    folder, name = os.path.split(os.path.realpath(_root))
-    return Tree(folder), name
+def _path_of(number: int) -> str:
+    return _entries[number].path or os.path.basename(os.path.realpath(_root))
 
 
 def _list(waiting: list[Entry]) -> list[str]:
@@ -137,7 +135,7 @@ def _list(waiting: list[Entry]) -> list[str]:
     unreadable = []
     while waiting:
         entry = waiting.pop()
-        place = os.path.join(_root, entry.path) if entry.path else _root
+        place = f"{_root}/{entry.path}" if entry.path else _root
         access = {FILE: os.R_OK, FOLDER: os.R_OK | os.X_OK}.get(entry.kind)
         if access and not os.access(place, access):
             unreadable += [place] if os.path.exists(place) else []

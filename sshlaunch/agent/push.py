@@ -28,7 +28,7 @@ def begin(working: Sequence[str], destination: str, name: str, token: str) -> bo
     global _receiver, _card
     starts = [os.path.expanduser(folder) for folder in working]
     folder = os.path.join(next(filter(os.path.isdir, starts), starts[-1]), os.path.expanduser(destination))
-    os.makedirs(folder, exist_ok=True)
+    os.makedirs(os.path.realpath(folder), exist_ok=True)
     try:
         open(card := f"{folder}/{OURS}-{token}", "x").close()
     except FileExistsError:

@@ -43,6 +43,10 @@ class Receiver:
 
     def admit(self, page: Sequence[Entry], start: int, skipped: Container[int] = ()) -> dict[int, Entry]:
         """Make the folders and links of a page of the sender's list. Returns the files to fetch, by number."""
+        with self._tree.batch():
+            return self._admit(page, start, skipped)
+
+    def _admit(self, page: Sequence[Entry], start: int, skipped: Container[int]) -> dict[int, Entry]:
         wanted = {}
         for number, listed in enumerate(page, start):
             if number in skipped:
@@ -68,12 +72,14 @@ class Receiver:
         return size
 
     def write(self, pieces: Sequence[Piece], data: bytes) -> None:
-        if len(data) != sum(length for _, _, length in pieces):
-            raise ValueError("it sent another number of bytes than was asked for")
         self._tree.write([(self._staged(number), offset, length) for number, offset, length in pieces], data)
 
     def keep(self, fetched: Mapping[int, Entry], changed: Mapping[int, str]) -> None:
         """Give files their names. One that `changed` meanwhile is good only if it still begins with our copy."""
+        with self._tree.batch():
+            self._keep(fetched, changed)
+
+    def _keep(self, fetched: Mapping[int, Entry], changed: Mapping[int, str]) -> None:
         for number, entry in fetched.items():
             staged = self._staged(number)
             if number in changed:
@@ -84,7 +90,7 @@ class Receiver:
                     self._tree.remove(staged)
                     continue
                 self.growing.append(_shown(entry))
-            self._tree.set_mode(entry._replace(path=staged), entry.mtime_ns)
+            self._tree.set_mode(Entry(staged, *entry[1:]), entry.mtime_ns)
             self._tree.move(staged, entry.path)
             self.count += 1
             self.size += entry.size
@@ -108,7 +114,7 @@ class Receiver:
         parts = [part for part in (self._name, *entry.path.split("/")) if part]
         if any(part.startswith(OURS) for part in parts) or not (parts or entry.kind == FOLDER):
             raise ValueError(f"the name '{entry.path[:120]}' is not one that a file may have")
-        return entry._replace(path="/".join([self._label, *parts]))
+        return Entry("/".join([self._label, *parts]), *entry[1:])
 
 
 def _stamp(entry: Entry) -> tuple[str, int, int]:

@@ -272,10 +272,10 @@ class Agent:
         if self._attempt is not None:
             self._attempt.stop(signal.SIGTERM)
 
-    def _on_lease_end(self) -> None:
+    def _on_lease_end(self, ago: float) -> None:
         if self._attempt is not None:
             self._uplink.send(protocol.CutOff(self._attempt.number))
-            self._attempt.stop(signal.SIGTERM)
+            self._attempt.stop_as_of(ago)
             self._attempt.clean_up()
             if self._home is None:
                 # Unlike a supervisor on a host, this one can log in for a new agent.

@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import errno
 import fcntl
+import functools
 import json
 import os
 import shutil
@@ -17,7 +18,7 @@ import zlib
 from typing import Literal, NamedTuple, Sequence
 
 from . import manifest, snapshots, stuck
-from .tree import FILE, FOLDER, LINK, OURS, Entry, Piece, Tree, sha256
+from .tree import FILE, FOLDER, LINK, OURS, Entry, Piece, Tree, digest, sha256
 
 # Files wait here until all have come, so that a broken connection leaves the old version whole.
 _INCOMING = f"{OURS}/incoming"
@@ -112,6 +113,11 @@ def listing(offset: int, data: bytes) -> None:
 
 def begin(keep_locked: bool) -> Ready | Busy | Stale:
     """Compare. With `keep_locked`, a stale folder stays ours alone, for `put` and `commit`."""
+    with _visit.tree.batch():
+        return _begin(keep_locked)
+
+
+def _begin(keep_locked: bool) -> Ready | Busy | Stale:
     if not _visit.wanted:
         packed = b"".join(data for _, data in sorted(_visit.listing.items()))
         _visit.wanted = [Entry(*fields) for fields in json.loads(zlib.decompress(packed))]
@@ -135,7 +141,10 @@ def begin(keep_locked: bool) -> Ready | Busy | Stale:
         else:
             _visit.tree.remove(path)
     sources = snapshots.sources(_visit.tree.root) if snapshots.is_snapshot(_visit.tree.root) else []
-    needed = {entry for entry in files.values() if not any(_take_from(source, entry) for source in sources)}
+    needed = set(files.values())
+    for source in sources:
+        with source.batch():
+            needed = {entry for entry in needed if not _take_from(source, entry)}
     if not keep_locked:
         unlock()
     return Stale([n for n, entry in enumerate(_visit.wanted) if entry in needed])
@@ -146,22 +155,28 @@ def put(pieces: Sequence[Piece], data: bytes) -> None:
 
 
 def commit() -> Ready | Differs:
-    tree = _visit.tree
+    with _visit.tree.batch():
+        return _commit(_visit.tree)
+
+
+def _commit(tree: Tree) -> Ready | Differs:
     # Anew, because an upload can take long enough for a file to appear that is not ours.
     difference = manifest.Difference(tree, _visit.wanted)
     added = []
     for entry in difference.put:
-        staged = _staged(entry)
         if entry.kind == LINK:
-            tree.make_link(staged, entry.content)
+            tree.make_link(_staged(entry), entry.content)
         elif entry.kind == FILE:
-            if tree.look(staged) is None:
-                raise OSError(f"{entry.path} was changed there during the sync. Try again")
-            if not _has_come(entry):
-                return Differs(entry.path)
-            tree.set_mode(entry._replace(path=staged))
-        found = tree.look(staged) if entry.kind == FILE else None
-        added.append(entry._replace(mtime_ns=found.mtime_ns if found else 0))
+            try:
+                with tree.opened(_staged(entry)) as fd:
+                    status = os.fstat(fd)
+                    if (status.st_size, digest(fd, entry.size)) != (entry.size, entry.content):
+                        return Differs(entry.path)
+                    os.fchmod(fd, entry.mode | 0o400)
+            except FileNotFoundError:
+                raise OSError(f"{entry.path} was changed there during the sync. Try again") from None
+            entry = Entry(*entry[:4], status.st_mtime_ns, entry.content)
+        added.append(entry)
     # First, so that wherever we are cut short, the next sync knows both versions for ours.
     manifest.save(tree, dict.fromkeys([*difference.records, *added]))
     for entry in difference.remove.values():
@@ -217,7 +232,12 @@ def _finish(difference: manifest.Difference, records: list[Entry]) -> Ready:
 
 def _staged(entry: Entry) -> str:
     """Named so that the next sync finds what an interrupted one has brought."""
-    return f"{_INCOMING}/{sha256(os.fsencode(entry.path)).hexdigest()[:32]}"
+    return _staged_at(entry.path)
+
+
+@functools.lru_cache(maxsize=None)
+def _staged_at(path: str) -> str:
+    return f"{_INCOMING}/{sha256(os.fsencode(path)).hexdigest()[:32]}"
 
 
 def _take_from(source: Tree, entry: Entry) -> bool:
@@ -228,7 +248,7 @@ def _take_from(source: Tree, entry: Entry) -> bool:
             shutil.copyfile(f"{source.root}/{entry.path}", f"{_visit.tree.root}/{_staged(entry)}")
             if _has_come(entry):
                 return True
-    _visit.tree.remove(_staged(entry))
+            _visit.tree.remove(_staged(entry))
     return False
 
 

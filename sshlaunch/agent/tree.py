@@ -9,7 +9,8 @@ import contextlib
 import errno
 import os
 import stat
-from typing import Any, Callable, Iterator, NamedTuple, Sequence, Tuple
+import threading
+from typing import Any, Callable, Iterator, NamedTuple, Sequence, Tuple, TypeVar
 
 from .wire import CHUNK
 
@@ -17,6 +18,8 @@ from .wire import CHUNK
 OURS = ".sshlaunch-sync"
 FILE, FOLDER, LINK, SPECIAL = "file", "folder", "link", "special"
 
+_T = TypeVar("_T")
+_MOST_OPEN = 16
 _KINDS = {stat.S_IFREG: FILE, stat.S_IFDIR: FOLDER, stat.S_IFLNK: LINK}
 
 
@@ -41,7 +44,7 @@ def describe(path: str, status: os.stat_result, content: str = "") -> Entry:
 
 
 def is_below(path: str) -> bool:
-    return "\0" not in path and all(part not in ("", ".", "..") for part in path.split("/"))
+    return "\0" not in path and {"", ".", ".."}.isdisjoint(path.split("/"))
 
 
 def portable_target(link: str, root: str) -> str:
@@ -79,13 +82,30 @@ class Tree:
 
     def __init__(self, root: str) -> None:
         self.root = root
+        self._batch = threading.local()
+
+    @contextlib.contextmanager
+    def batch(self) -> Iterator[None]:
+        """For work on many files: in the block, this thread keeps the latest folders open."""
+        is_outermost = not hasattr(self._batch, "folders")
+        if is_outermost:
+            self._batch.folders = {}
+        try:
+            yield
+        finally:
+            if is_outermost:
+                self._close_folders()
+                del self._batch.folders
 
     def look(self, path: str) -> Entry | None:
+        def look(folder: int, name: str) -> Entry:
+            status = os.stat(name, dir_fd=folder, follow_symlinks=False)
+            return describe(
+                path, status, os.readlink(name, dir_fd=folder) if stat.S_ISLNK(status.st_mode) else ""
+            )
+
         try:
-            with self._parent(path) as (folder, name):
-                status = os.stat(name, dir_fd=folder, follow_symlinks=False)
-                target = os.readlink(name, dir_fd=folder) if stat.S_ISLNK(status.st_mode) else ""
-                return describe(path, status, target)
+            return self._at(path, look)
         except (FileNotFoundError, NotADirectoryError):
             return None
 
@@ -94,9 +114,9 @@ class Tree:
             return os.listdir(fd)
 
     def open(self, path: str, flags: int = os.O_RDONLY) -> int:
-        with self._parent(path) as (folder, name):
-            # Without O_NONBLOCK, a file that has turned into a named pipe would hang us.
-            return os.open(name, flags | os.O_NOFOLLOW | os.O_NONBLOCK, 0o600, dir_fd=folder)
+        # Without O_NONBLOCK, a file that has turned into a named pipe would hang us.
+        flags |= os.O_NOFOLLOW | os.O_NONBLOCK
+        return self._at(path, lambda folder, name: os.open(name, flags, 0o600, dir_fd=folder))
 
     @contextlib.contextmanager
     def opened(self, path: str, flags: int = os.O_RDONLY) -> Iterator[int]:
@@ -116,22 +136,27 @@ class Tree:
 
     def write(self, pieces: Sequence[tuple[str, int, int]], data: bytes) -> None:
         """Deal `data` out to pieces of files, each a path, an offset and a length."""
+        if len(data) != sum(length for _, _, length in pieces):
+            raise ValueError("it sent another number of bytes than was asked for")
         start = 0
-        for path, offset, length in pieces:
-            with open(self.open(path, os.O_WRONLY | os.O_CREAT), "wb") as file:
-                file.seek(offset)
-                file.write(data[start : start + length])
-            start += length
+        with self.batch():
+            for path, offset, length in pieces:
+                with self.opened(path, os.O_WRONLY | os.O_CREAT) as fd:
+                    done = 0
+                    while done < length:
+                        done += os.pwrite(fd, data[start + done : start + length], offset + done)
+                start += length
 
     def make_folder(self, path: str, mode: int = 0o777) -> None:
-        with self._parent(path) as (folder, name):
+        def make(folder: int, name: str) -> None:
             with contextlib.suppress(FileExistsError):
                 os.mkdir(name, mode, dir_fd=folder)
             os.close(_enter(folder, name))
 
+        self._at(path, make)
+
     def make_link(self, path: str, target: str) -> None:
-        with self._parent(path) as (folder, name):
-            os.symlink(target, name, dir_fd=folder)
+        self._at(path, lambda folder, name: os.symlink(target, name, dir_fd=folder))
 
     def set_mode(self, entry: Entry, mtime_ns: int | None = None) -> None:
         with self.opened(entry.path) as fd:
@@ -141,28 +166,55 @@ class Tree:
                 os.utime(fd, ns=(mtime_ns, mtime_ns))
 
     def move(self, path: str, new_path: str) -> None:
-        with self._parent(path) as (folder, name), self._parent(new_path) as (new_folder, new_name):
-            os.replace(name, new_name, src_dir_fd=folder, dst_dir_fd=new_folder)
+        """Of a file or a link."""
+
+        def move_from(folder: int, name: str) -> None:
+            self._at(new_path, lambda into, new: os.replace(name, new, src_dir_fd=folder, dst_dir_fd=into))
+
+        self._at(path, move_from)
 
     def remove(self, path: str, kind: str = FILE) -> None:
-        with contextlib.suppress(FileNotFoundError), self._parent(path) as (folder, name):
-            (os.rmdir if kind == FOLDER else os.unlink)(name, dir_fd=folder)
+        with contextlib.suppress(FileNotFoundError):
+            self._at(
+                path, lambda folder, name: (os.rmdir if kind == FOLDER else os.unlink)(name, dir_fd=folder)
+            )
+        if kind == FOLDER:
+            self._close_folders()
 
-    @contextlib.contextmanager
-    def _parent(self, path: str) -> Iterator[tuple[int, str]]:
+    def _at(self, path: str, action: Callable[[int, str], _T]) -> _T:
+        """Calls `action` with the descriptor of the path's folder, and its last name."""
+        if not hasattr(self._batch, "folders"):
+            with self.batch():
+                return self._at(path, action)
         if not is_below(path):
             raise OSError(errno.EINVAL, "this name leads out of the folder", path)
-        *parents, name = path.split("/")
-        folder = os.open(self.root, os.O_DIRECTORY)
+        parent, _, name = path.rpartition("/")
         try:
-            for parent in parents:
-                outer, folder = folder, _enter(folder, parent)
-                os.close(outer)
-            yield folder, name
+            return action(self._folder(parent), name)
         except OSError as error:
             raise OSError(error.errno, error.strerror, os.path.join(self.root, path)) from None
-        finally:
-            os.close(folder)
+
+    def _folder(self, path: str) -> int:
+        # In the order of their last use, so that `move` finds its first folder still open.
+        folders: dict[str, int] = self._batch.folders
+        fd = folders.pop(path, None)
+        if fd is None:
+            fd = os.open(self.root, os.O_DIRECTORY)
+            for name in filter(None, path.split("/")):
+                outer = fd
+                try:
+                    fd = _enter(outer, name)
+                finally:
+                    os.close(outer)
+            if len(folders) == _MOST_OPEN:
+                os.close(folders.pop(next(iter(folders))))
+        folders[path] = fd
+        return fd
+
+    def _close_folders(self) -> None:
+        folders = getattr(self._batch, "folders", {})
+        while folders:
+            os.close(folders.popitem()[1])
 
 
 def _enter(folder: int, name: str) -> int:

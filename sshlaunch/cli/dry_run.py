@@ -56,6 +56,9 @@ def print_plan(request: JobRequest, origins: Mapping[str, str], as_json: bool) -
         f"world size: {plan['world_size'] or '<found at launch>'}",
         f"each rank runs: {shlex.join(stored_arguments(rank_command))}",
     ]
+    selection = request.selection
+    lines += [f"it may shrink to {selection.least} nodes"] if selection.least else []
+    lines += [f"supervised on {selection.supervisor.label}"] if selection.supervisor else []
     lines += ["on every host:", *variables(shared)]
     for node in nodes:
         lines += [f"{node['host']}: node rank {node['node_rank']}, slots: {node['slots'] or '<its GPUs>'}"]

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ..errors import InputError, SshlaunchError
+from ..inputs.spec import ClusterSpec, VisitSpec
 from ..runs.folder import RunFolder, copies_folder
 from ..runs.stored import StoredRun, all_runs, default_run, find_run, latest_first, named, pick_id
 from ..textfile import printable
@@ -75,7 +76,7 @@ def located(
             visit = _visit(_named(values), cleanup)
             run = default_run(_runs_on(visit, name, cleanup) or _none_on(visit))
         else:
-            visit = _visit(_access(run.folder), cleanup, connect=False)
+            visit = _visit(_access(run.folder), cleanup, connect=False, **_ssh_options(values))
         copy = Copy(visit, run.folder.run_id, None if logs else run.folder.path)
         try:
             if "supervisor" not in values:
@@ -94,12 +95,15 @@ def located(
         yield run
 
 
+def _ssh_options(values: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: values[key] for key in VisitSpec.options() if key in values and key != "supervisor"}
+
+
 def _named(values: Mapping[str, Any]) -> Access:
     from ..handover.visit import Access
     from ..inputs.selection import supervisor_host
-    from ..inputs.spec import ClusterSpec
 
-    spec = ClusterSpec(**{key: value for key, value in values.items() if key in ClusterSpec.options()})
+    spec = ClusterSpec(**_ssh_options(values))
     if values["supervisor"] == "first":
         raise InputError(
             "--supervisor first is for starting a run. Here, give that host's name, or leave it out"

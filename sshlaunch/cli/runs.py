@@ -133,7 +133,7 @@ def _frames(stack: Any) -> list[dict[str, Any]]:
 
 def _only_live_run(values: dict[str, Any]) -> str:
     with listed(values) as runs:
-        live = [run for run in runs if run.status == "running"]
+        live = [run for run in runs if run.status == "running" or (run.live and run.folder.access.exists())]
     if not live:
         raise InputError(
             f"no run is live on {values.get('supervisor', 'this machine')}. `sshlaunch ps` lists yours"

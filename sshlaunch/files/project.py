@@ -55,7 +55,7 @@ class Project:
     def held(cls, request: Request[ClusterSpec]) -> Project:
         """As it is now, whatever becomes of its files."""
         project, offset = cls(request), 0
-        with _reading(), tempfile.TemporaryFile() as holder:
+        with _reading(), project.tree.batch(), tempfile.TemporaryFile() as holder:
             for index, entry in sorted(enumerate(project.entries), key=lambda pair: pair[1].size):
                 if entry.kind == FILE and offset + entry.size <= _MOST_HELD:
                     data = project.tree.read(entry.path, 0, entry.size)
@@ -81,6 +81,10 @@ class Project:
         return [entry for entry in files if self._cache.get(entry.path, [None])[0] != entry.size]
 
     def read_digests(self) -> None:
+        with _reading(), self.tree.batch():
+            self._read_digests()
+
+    def _read_digests(self) -> None:
         cache = {}
         for index, entry in enumerate(self.entries):
             if entry.kind == FILE:
@@ -89,9 +93,9 @@ class Project:
                 if entry.content:
                     content = entry.content
                 elif not stamp or stamp != known_stamp:
-                    with _reading(), self.tree.opened(entry.path) as fd:
+                    with self.tree.opened(entry.path) as fd:
                         content = digest(fd, entry.size, self._on_step)
-                self.entries[index] = entry._replace(content=content)
+                self.entries[index] = Entry(*entry[:5], content)
                 cache[entry.path] = (entry.size, stamp, content)
         if cache != self._cache:
             self._save_cache(cache)
@@ -121,7 +125,7 @@ class Project:
 
     def _entries_of(self, path: str, child: os.DirEntry[str], rules: Rules) -> list[Entry]:
         status = child.stat(follow_symlinks=False)
-        entry = describe(path, status)._replace(mtime_ns=0)
+        entry = Entry(*describe(path, status)[:4], 0, "")
         if entry.kind == FOLDER:
             inner = self._list(path, rules)
             return [] if inner is None else [entry, *inner]

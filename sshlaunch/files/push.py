@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import os
 import secrets
 from collections.abc import Iterator
 
@@ -30,6 +31,9 @@ async def push(agents: AgentGroup, path: str, destination: str) -> Outcome:
         why = f"you may not read {some(found.unreadable)}" if found else "there is no such file or folder"
         raise InputError(f"cannot push {printable(path)}: {why}. Check the path")
     name = "" if found.is_glob else name_of(path)
+    if name and os.path.isdir(os.path.expanduser(path)):
+        # On a host, that folder may be a link or another disk.
+        destination, name = os.path.join(destination, name), ""
 
     async def begin(client: AgentClient) -> bool:
         is_named = client.host.workdir or request.spec.workdir

@@ -91,11 +91,15 @@ class Shipment:
     def read(self, pieces: list[Piece]) -> bytes:
         """The host checks these against the digests."""
         assert self._project is not None
+        with self._project.tree.batch():
+            return self._read(self._project, pieces)
+
+    def _read(self, project: Project, pieces: list[Piece]) -> bytes:
         parts = []
         for number, offset, length in pieces:
             path = self.entries[number].path
             try:
-                parts.append(self._project.read(path, offset, length))
+                parts.append(project.read(path, offset, length))
             except OSError:
                 raise changed_here(path) from None
             if len(parts[-1]) < length:

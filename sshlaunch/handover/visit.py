@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import concurrent.futures
+import dataclasses
 import json
 import os
 import sys
@@ -16,6 +17,7 @@ from ..agent import codec
 from ..errors import InputError
 from ..hosts import Host
 from ..inputs.request import Request
+from ..inputs.secrets import stored_arguments
 from ..inputs.selection import HostSelection
 from ..inputs.spec import SSH, ClusterSpec, as_tuple
 from ..inputs.variables import Layers
@@ -36,7 +38,7 @@ _SSH_OPTIONS = [name for name, option in ClusterSpec.options().items() if option
 
 @dataclass(frozen=True)
 class Access:
-    """How this machine logs in to a run's supervisor, and to its hosts. It is stored, and so holds no variables."""
+    """How this machine logs in to a run's supervisor, and to its hosts. It is stored, and so holds no secret."""
 
     host: Host
     options: Mapping[str, Any]
@@ -63,7 +65,12 @@ class Access:
         return access
 
     def write(self, folder: RunFolder) -> None:
-        folder.access.write_text(json.dumps(codec.to_json(self)))
+        plain = [
+            entry for entry in self.options.get("ssh_option", ()) if stored_arguments([entry]) == [entry]
+        ]
+        stored = dataclasses.replace(self, options={**self.options, "ssh_option": plain})
+        folder.access.touch(0o600)
+        folder.access.write_text(json.dumps(codec.to_json(stored)))
 
     def request(self, hosts: Sequence[Host], **more: Any) -> Request[ClusterSpec]:
         spec = without_agent_forwarding(ClusterSpec(**{**self.options, **more}))

@@ -78,6 +78,7 @@ async def _supervise(orders: Orders, port: socket.socket, supervisor: Supervisor
             for host, client in agents.clients.items()
             if not client.alive and not listener.is_calling(host)
         ]
+        hosts = [host for host in hosts if host.label in listener.hostnames or not request.spec.ships]
         found = Absent(
             Invitation(port.getsockname()[1], orders.certificate, agents.logins.settings),
             tuple((host.label, request.python_on(host), request.folder_on(host)) for host in hosts),

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import itertools
+import math
 import threading
 import time
 from collections.abc import Callable
@@ -54,7 +55,9 @@ class AgentClient:
         # Whether the agent outlives its connection, and if that has ended, how.
         self.can_resume = False
         self.broken: Broken | None = None
-        self.on_break: Callable[[], None] = lambda: None
+        # Until when the agent waits for us, if it has seen that end too, and what tries to get back to it.
+        self.awaited_until = math.inf
+        self.on_break: Callable[[], None] | None = None
         # Why the agent is of no more use. It is set once.
         self.failure: SshlaunchError | None = None
         self.failed_at = 0.0
@@ -165,9 +168,11 @@ class AgentClient:
         elif self.broken is None:
             self.broken = failure
             seconds = protocol.time_to_return(self._settings["lost_timeout"], time.time() - self._heard_on)
-            if seconds is not None:
+            self.awaited_until = math.inf if seconds is None else time.monotonic() + seconds
+            if self.on_break is not None:
+                self.on_break()
+            elif seconds is not None:
                 asyncio.get_running_loop().call_later(seconds, self._give_up_on, failure)
-            self.on_break()
 
     def _give_up_on(self, broken: Broken) -> None:
         if self.broken is broken:

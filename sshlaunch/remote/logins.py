@@ -8,6 +8,7 @@ import dataclasses
 import functools
 import os
 import shlex
+import time
 from collections.abc import Callable, Iterator, Mapping
 
 from ..agent import protocol
@@ -116,6 +117,13 @@ class Logins:
             # A wrapper may have put the relay where it cannot see the agent.
             if isinstance(failure, NoAgent) and (client.broken or not spec.wrap):
                 client.fail(client.broken or Lost("its agent is gone. The host may have rebooted"))
+            elif (
+                client.broken
+                and "Connection refused" in str(failure)
+                and time.monotonic() > client.awaited_until
+            ):
+                # The network works, so the agent has seen the end too. In an outage, it would still be waiting.
+                client.fail(client.broken)
             elif refusals == _REFUSALS:
                 if client.broken:
                     client.fail(Lost(f"{client.broken}\nA new login failed: {failure}"))

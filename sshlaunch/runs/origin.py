@@ -57,7 +57,12 @@ def request_to_hosts(
         for label in folders
     ]
     route = "local" if record.get("route") == "local" else "ssh"
-    return dataclasses.replace(request, selection=HostSelection(tuple(hosts), route), notes=())
+    return dataclasses.replace(
+        request,
+        selection=HostSelection(tuple(hosts), route),
+        folder=record.get("folder", request.folder),
+        notes=(),
+    )
 
 
 def _stored(key: str, value: Any) -> Any:

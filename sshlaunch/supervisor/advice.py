@@ -9,7 +9,7 @@ import shlex
 from ..files.ignore import IGNORE_FILE
 from ..inputs.request import JobRequest
 from ..runs.events import Outcome
-from ..textfile import excerpt
+from ..textfile import excerpt, printable
 
 
 def for_failure(request: JobRequest, outcome: Outcome, *, is_local: bool) -> str | None:
@@ -47,9 +47,9 @@ def _why_missing(path: str, project: str) -> str | None:
         if not f"{target}/".startswith(f"{os.path.realpath(project)}/"):
             return (
                 f"{excerpt(inner)} is a link to {excerpt(target)}, which was not shipped. "
-                f"Send it with `sshlaunch push {excerpt(shlex.join([target, os.path.dirname(target)]))}`"
+                f"Send it with `sshlaunch push {printable(shlex.join([target, os.path.dirname(target)]))}`"
             )
     return (
         f"{excerpt(path)} is here, but was not shipped, as it is ignored. Send it once with "
-        f"`sshlaunch push {excerpt(shlex.quote(parts[0]))}`, or add !{excerpt(parts[0])} to {IGNORE_FILE}"
+        f"`sshlaunch push {printable(shlex.quote(parts[0]))}`, or add !{excerpt(parts[0])} to {IGNORE_FILE}"
     )

@@ -42,6 +42,9 @@ async def ready_hosts(
             failures += await sync_project(agents, supervisor.shipment, clients)
         elif not supervisor.attempts:
             await warn_of_old_copy(agents, clients[0])
+    elif agents.listener is not None and agents.request.spec.ships:
+        why = "it was away when the project was shipped, and the supervisor's host has none to give it"
+        failures += [(one.host, Unfit(why)) for one in clients if one.label not in agents.listener.hostnames]
     if agents.request.recipe is not None:
         failures += await build_environments(agents, sound())
     return sound(), failures

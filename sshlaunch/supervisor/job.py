@@ -54,6 +54,7 @@ async def run_job(request: JobRequest, hooks: JobHooks, supervisor: Supervisor) 
     supervisor.prompter.mute()
     demoted: dict[Host, str] = {}
     barred: dict[Host, str] = {}
+    failed_to_join: set[Host] = set()
     quick_failures = 0
     while True:
         _announce(request, supervisor, plan)
@@ -92,6 +93,10 @@ async def run_job(request: JobRequest, hooks: JobHooks, supervisor: Supervisor) 
         await fence(agents, ended, outcome, witnesses)
         restart = Restart(request, supervisor, placement, demoted, barred)
         plan = await restart.prepare(ended, prepare)
+        if outcome.reason == "grown" and len(restart.placement) <= len(placement):
+            # Or a host that passes the checks, and still cannot join, would stop the job again and again.
+            barred |= dict.fromkeys(failed_to_join & restart.tried, "has twice failed to join")
+            failed_to_join |= restart.tried
         placement, facts = restart.placement, restart.facts
 
 

@@ -90,6 +90,11 @@ class Restart:
         self._guesses: dict[str, str] = {}
         self._logins: collections.Counter[Host] = collections.Counter()
 
+    @property
+    def tried(self) -> set[Host]:
+        """The hosts that were new to the job, and were found to be of no use."""
+        return set(self._ruled_out) - set(self._first_hosts)
+
     async def prepare(self, ended: State, prepare: Prepare) -> Plan:
         """`ended` is the last attempt, which has been fenced. Raises HostsFailed if a node stays without a host."""
         offender = restarts.repeat_offender(self._supervisor.attempts)

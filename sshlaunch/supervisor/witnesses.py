@@ -18,7 +18,7 @@ from ..remote.group import AgentGroup
 from ..transport.stream import Lost
 from . import restarts
 
-_MOST = 5
+_LEAST, _MOST = 3, 5
 _PATIENCE = 3.0
 
 
@@ -33,11 +33,12 @@ class Witnesses:
 
     async def watch(self, pem: str) -> None:
         """Give the hosts their leases, and give up each host whose lease has ended."""
-        everyone = self._agents.alive
-        # Spread over the pool, as neighbours often share a switch or a fuse.
-        chosen = (
-            everyone[:: math.ceil(len(everyone) / _MOST)] if len(everyone) > 2 * _MOST else everyone[-_MOST:]
-        )
+        nodes = [client for client in self._nodes if client.alive]
+        # Spread over the job, as neighbours often share a switch or a fuse. A spare may go away unnoticed.
+        chosen = [nodes[index * len(nodes) // _MOST] for index in range(_MOST)] if nodes[_MOST:] else nodes
+        chosen += [client for client in self._agents.alive if client not in nodes][
+            : max(0, _LEAST - len(chosen))
+        ]
         ports = await asyncio.gather(*(self._appoint(client, pem) for client in chosen))
         found = {client: port for client, port in zip(chosen, ports, strict=True) if port}
         self._panel = list(found)

@@ -63,7 +63,7 @@ def test_help_is_grouped_and_ends_with_examples_that_parse(launch):
     text = launch.run("--help").out
     titles = re.findall(r"^([a-z -]+):$", text, re.MULTILINE)
     groups = ["hosts", "program", "network", "remote set-up", "ssh", "supervision", "output", "examples"]
-    assert titles[-8:] == groups
+    assert titles[-9:] == [*groups[:-1], "settings", groups[-1]]
     assert text.strip().splitlines()[-1].startswith("  sshlaunch ")
     assert launch.run("--version").out == f"sshlaunch {sshlaunch.__version__}\n"
 

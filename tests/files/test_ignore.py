@@ -1,5 +1,6 @@
 """Which files are part of the project. Git itself is the judge of .gitignore."""
 
+import dataclasses
 import os
 import random
 import subprocess
@@ -10,6 +11,8 @@ from support import require_program
 from sshlaunch.errors import InputError
 from sshlaunch.files.ignore import Rules
 from sshlaunch.files.project import Project
+from sshlaunch.inputs.request import read_request
+from sshlaunch.inputs.spec import ClusterSpec
 
 NAMES = [
     f"{parent}{name}"
@@ -23,7 +26,9 @@ def shipped(monkeypatch, tmp_path):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
 
     def names(path):
-        entries = Project(str(path), str(tmp_path / "runs"), lambda _: None).entries
+        entries = Project(
+            dataclasses.replace(read_request(ClusterSpec(log_dir=tmp_path / "runs")), folder=str(path))
+        ).entries
         return {entry.path for entry in entries if entry.kind != "folder"}
 
     return names

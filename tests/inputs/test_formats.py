@@ -46,7 +46,7 @@ BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\n" 
     [
         ("a.yaml", BOMB, r"line \d: with its aliases written out"),
         ("a.yaml", "a: &a [*a]", "nothing before this is called 'a'"),
-        ("a.yaml", "a: " + "[" * 100_000, "nested more than 100"),
+        ("a.yaml", "a: " + "[" * 100_000, "line 1: .*nest"),
         ("a.yaml", "a: !!python/object/apply:os.getcwd []", "is not plain data"),
         ("a.yaml", "a: 1\nb: 2\na: 3", "'a' is given twice, again on line 3"),
         ("a.yaml", "a: 1\n b: 2", "a.yaml, line 2"),

@@ -164,7 +164,7 @@ def test_an_oversized_file_is_an_error(load):
 
 
 def test_an_unknown_style_is_an_error(load):
-    with pytest.raises(InputError, match="one of value, switch, flagai, sagemaker, not 'yaml'"):
+    with pytest.raises(InputError, match="one of value, switch, hydra, flagai, sagemaker, not 'yaml'"):
         to_arguments(load("{}"), "yaml")
 
 

@@ -17,7 +17,7 @@ import pytest
 from support.requirements import require_program
 from support.waiting import poll
 
-_HOST_SUBCOMMANDS = ("run", "check", "exec", "pull")
+_HOST_SUBCOMMANDS = ("run", "check", "exec", "pull", "push", "gpus")
 _HOST_OPTION = re.compile(r"-[Hw].*|--host(s|file)(=.*)?")
 # A list of what to keep, because a CI or cluster machine can set anything.
 _INHERITED = ("PATH", "USER", "LOGNAME", "LD_LIBRARY_PATH")

@@ -115,6 +115,20 @@ def test_it_shrinks_with_a_restart_and_grows_without_one(make_cluster, launch, s
     assert all(after == "stop" for state, after in itertools.pairwise(states) if state == "watch")
 
 
+def test_a_host_that_cannot_join_does_not_stop_the_job_for_ever(make_cluster, launch, script, tmp_path):
+    hosts = make_cluster({"a": {}, "b": {"env": {"BROKEN": 1}}})
+    script("import os\nassert 'BROKEN' not in os.environ", "only_on_a.py")
+    keys = hosts["b"].authorized_keys.read_text()
+    hosts["b"].authorized_keys.write_text("")
+    run = launch("--preload", "only_on_a", "--nnodes", "1:2", "--grow-interval", 1, script(COUNTER), on=hosts)
+    ready(run, 1)
+    hosts["b"].authorized_keys.write_text(keys)
+    ready(run, 3)
+    run.wait_for("] step 60 ")
+    (tmp_path / "finish").touch()
+    assert run.wait().returncode == 0 and nodes_of(run) == ["a"] * 3
+
+
 def test_by_default_it_does_not_grow_at_once_and_with_too_few_it_ends(make_cluster, launch, script):
     hosts = make_cluster(["a", "b", "c"])
     run = launch(*DIRECT, "--nnodes", "2:3", "--max-restarts", 3, script(COUNTER), on=hosts)

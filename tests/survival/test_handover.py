@@ -1,9 +1,11 @@
 """--supervisor: the run lives on a host, and the launching machine may go away."""
 
 import json
+import os
 import re
 import signal
 import sys
+from pathlib import Path
 
 import pytest
 from support import fakes, wait_for
@@ -70,6 +72,7 @@ def test_restarts_spares_and_logs_go_on_without_the_launching_machine(hosts, det
     hosts.unplug_launcher()
     away = look("ps").wait(15)
     assert "cannot reach head, the supervisor's host" in away.err and f"{run_id}  unknown on head" in away.out
+    assert "cannot reach head" in look("stop", "--connect-timeout", 1).wait().err.splitlines()[-1]
 
     for attempts in (2, 3):
         await_steps(tmp_path, 1, 2)
@@ -225,6 +228,33 @@ def test_a_host_comes_back(hosts, detached, look, tmp_path, way):
     (tmp_path / "finish").touch()
     wait_for(lambda: record_on(hosts["head"], run_id)["reason"] == "succeeded")
     assert follower is None or (follower.wait().returncode == 0 and "logged in to b again" in follower.err)
+
+
+def test_a_host_that_has_missed_the_sync_does_not_join_on_old_code(hosts, detached, tmp_path):
+    hosts.hostfile.write_text("a slots=1\nb slots=1\n")
+    (hosts.folder / "own").write_text(hosts.ssh_config.read_text())
+    hosts["b"].link_down()
+    options = [
+        "--nnodes",
+        "1:2",
+        "--grow-interval",
+        0,
+        "--connect-timeout",
+        2,
+        "-o",
+        "SetEnv=API_TOKEN=s3cret",
+    ]
+    run_id = detached(*options, "--sync", "--workdir", tmp_path)
+    hosts["b"].link_up()
+    events = hosts["head"].home / ".local/state/sshlaunch/runs" / run_id / "events.jsonl"
+    wait_for(
+        lambda: "b: cannot join the job: it was away when the project was shipped" in events.read_text(), 60
+    )
+    (tmp_path / "finish").touch()
+    stored = [*Path(os.environ["XDG_STATE_HOME"]).rglob("*.json"), events.with_name("run.json")]
+    assert any(path.name == "access.json" for path in stored) and not any(
+        "s3cret" in path.read_text() for path in stored
+    )
 
 
 STRANGERS = """

@@ -4,7 +4,7 @@ import math
 import time
 
 import pytest
-from support import wait_for
+from support import alive, wait_for
 from support.scripts import (
     COUNTER,
     DIRECT,
@@ -43,9 +43,11 @@ def test_a_lease_lasts_from_the_last_time_that_the_supervisor_or_most_witnesses_
 def job(network, launch, script, tmp_path):
     """Two nodes and a spare, once the nodes have had the time to get their leases. The ranks use all their grace."""
 
-    def start(*options):
+    def start(*options, second_network=False):
         for name in ("a", "b", "spare"):
             network.add_host(name)
+        if second_network:
+            network.add_second_network(dict.fromkeys(network.hosts, "eth2"))
         options = ["--num-nodes", 2, "--max-restarts", 1, "--env", "STUBBORN=1", *options]
         run = launch(*DIRECT, *options, script(COUNTER), on=network)
         ready(run, 2)
@@ -81,6 +83,41 @@ def test_the_job_runs_again_within_90_s(network, job, tmp_path, record_property,
     if options:
         network["b"].link_up()
     forget_dead_connections(network)
+
+
+@pytest.mark.trial
+def test_hosts_that_reach_each_other_on_another_network_outlast_a_silent_ssh_network(network, job, tmp_path):
+    run = job(second_network=True)
+    for host in network.hosts.values():
+        host.drop_packets()
+    await_steps(tmp_path, 1, 800)
+    for host in network.hosts.values():
+        host.restore()
+    wait_for(lambda: len(run.events("host_answering")) == 3, 60)
+    (tmp_path / "finish").touch()
+    assert run.wait().returncode == 0 and len(run.record["attempts"]) == 1
+    forget_dead_connections(network)
+
+
+@pytest.mark.trial
+def test_a_frozen_host_gives_its_ranks_no_grace_once_another_attempt_runs(network, job, tmp_path):
+    run = job("--grace", 20)
+    network["b"].drop_packets()
+    [rank] = running(network["b"], "train.py")
+    frozen = [process for process in running(network["b"]) if process != rank]
+    for process in frozen:
+        process.suspend()
+    rank.suspend()
+    run.wait_for("[spare:1] ready")
+    for process in frozen:
+        process.resume()
+    wait_for(lambda: not alive(rank.pid), 10)
+    run.process.terminate()
+    run.wait()
+    network["b"].restore()
+    forget_dead_connections(network)
+    # Frozen, it still held its lock.
+    (tmp_path / "overlap").unlink()
 
 
 @pytest.mark.trial

@@ -5,6 +5,7 @@ import socket
 import sys
 import time
 
+import psutil
 import pytest
 from support import alive, wait_for
 from support.scripts import (
@@ -91,6 +92,21 @@ def test_a_host_keeps_only_so_much_output_and_loses_none(make_cluster, launch, s
     assert count.stat().st_size <= 33
     run.send(signal.SIGCONT)
     assert run.wait().returncode == 0 and (run.folder / "attempt-0/rank-0.err").stat().st_size == 60 << 20
+
+
+@pytest.mark.trial
+def test_an_outage_that_also_ends_our_own_ssh_is_waited_out(network, launch, script, tmp_path):
+    network.add_host("a")
+    run = launch(*DIRECT, "--transport", "openssh", script(COUNTER), on=network)
+    ready(run, 1)
+    network.unplug_launcher()
+    for client in psutil.Process(run.pid).children():
+        client.kill()
+    await_steps(tmp_path, 0, 400)
+    network.plug_launcher()
+    run.wait_for("connected again")
+    assert_undisturbed(run, 1, tmp_path)
+    forget_dead_connections(network)
 
 
 def test_a_login_that_is_refused_is_not_repeated_for_ever(make_cluster, launch, script):
