@@ -16,6 +16,7 @@ UNITS = {
     **dict.fromkeys(["memory", "agent_rss", "agent_pss", "keeper_rss", "keeper_pss"], "MB"),
     **dict.fromkeys(["threads", "descriptors", "round_trips", "failures"], ""),
     "cpu": "%",
+    "host_cpu": "%",
     "useful": "%",
     "slowdown": "%",
 }

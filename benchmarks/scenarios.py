@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from benchmarks import faults, files, trials
+from benchmarks import faults, files, sharing, trials
 from benchmarks.delay import DistantRig
 from benchmarks.launchers import (
     Launcher,
@@ -249,6 +249,19 @@ _ALL = [
         lambda rig: {"sshlaunch": partial(files.built_environment, rig)},
         [Row(limit=0.5)],
         repeat=7,
+    ),
+    Scenario(
+        "wait",
+        "`--gpus 8 --wait`, 4 hosts x 2, `direct`",
+        [(4, Rig)],
+        lambda rig: {"sshlaunch": partial(sharing.next_in_line, rig)},
+        [
+            Row("from one job's last exit to the next one's last start", limit=2),
+            Row("share of a core while waiting, here and on all hosts", figure="cpu", limit=1),
+            Row("of that, on each host", figure="host_cpu"),
+        ],
+        repeat=3,
+        warm_up=False,
     ),
     Scenario(
         "tail",

@@ -34,6 +34,7 @@ _LONG = (
     "is_named",
     "survival",
     "is_killed",
+    "is_frozen",
 )
 # Runs SOURCE in the agent's module MODULE, as the last part of it.
 _SITECUSTOMIZE = """

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import json
+import os
 import re
 from contextlib import suppress
 from typing import Any
 
 from . import tools
-from .gpus import Census, Gpu
+from .gpus import IDLE_MIB, Census, Device, Gpu
 
 _LISTINGS = {"amd-smi": ["list"], "rocm-smi": ["--showid"]}
 
@@ -49,6 +50,20 @@ def describe(environ: dict[str, str]) -> list[Gpu]:
             _number(one.get("VRAM Total Memory (B)")) >> 20,
         )
         for one in ask("rocm-smi", "--showproductname", "--showmeminfo", "vram")
+    ]
+
+
+def devices(environ: dict[str, str]) -> list[Device]:
+    return [
+        Device(
+            number,
+            f"{os.uname().nodename}:amd:{number}",
+            gpu["name"],
+            used_mib=gpu["used_mib"],
+            total_mib=gpu["total_mib"],
+            busy=gpu["used_mib"] > IDLE_MIB,
+        )
+        for number, gpu in enumerate(describe(environ))
     ]
 
 

@@ -12,6 +12,7 @@ import warnings
 from typing import NoReturn
 
 from . import processes, protocol, relay, serve
+from .claims import ClaimFile
 from .scratch import Scratch
 
 
@@ -26,13 +27,14 @@ def main(settings: protocol.Settings, sources: dict[str, str]) -> NoReturn:
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     setup = os.environ.pop("SSHLAUNCH_SETUP", None)
     scratch = None if settings["relay"] else Scratch(sources)
+    claims = None if settings["relay"] else ClaimFile()
     # Held until each process has its handlers, and then delivered rather than lost.
     signal.pthread_sigmask(signal.SIG_SETMASK, serve.END_SIGNALS)
     agent = os.fork()
     try:
         if agent:
             _outlive(agent)
-        elif scratch is None:
+        elif scratch is None or claims is None:
             signal.pthread_sigmask(signal.SIG_SETMASK, ())
             relay.run(protocol.Stay(*settings["relay"] or ()))
         else:
@@ -40,7 +42,7 @@ def main(settings: protocol.Settings, sources: dict[str, str]) -> NoReturn:
             os.setsid()
             if not settings["is_visitor"]:
                 processes.adopt_orphans()
-            serve.Agent(settings, scratch, _wrapper(setup)).run()
+            serve.Agent(settings, scratch, claims, _wrapper(setup)).run()
     except BaseException:
         # The loader has made this hook say that the fault is ours.
         sys.excepthook(*sys.exc_info())
@@ -49,7 +51,8 @@ def main(settings: protocol.Settings, sources: dict[str, str]) -> NoReturn:
         if setup and agent:
             for pid in set(processes.with_variable(f"SSHLAUNCH_SETUP={setup}")) - _ancestors():
                 processes.send(pid, signal.SIGKILL)
-        if scratch is not None:
+        if scratch is not None and claims is not None:
+            claims.remove()
             scratch.remove()
         os._exit(0)
 

@@ -4,16 +4,21 @@ from __future__ import annotations
 
 import glob
 import os
-import pwd
 import re
 from contextlib import suppress
 from typing import Iterator, NamedTuple
 
 from . import machine, tools
-from .gpus import Census, Gpu, User
+from .claims import user_name
+from .gpus import DESKTOP_MIB, IDLE_MIB, Census, Device, Gpu, User
 
 # The bits of NVML's reasons for a lowered clock that mean trouble. Idling and the power cap do not.
 _THROTTLES = {0x08: "a hardware slowdown", 0x20 | 0x40: "heat", 0x80: "the power brake"}
+# Parts of a desktop that the driver may list among the programs that compute.
+_DESKTOP = re.compile(
+    r"(\S*/)?(X|Xorg|Xwayland|gnome-shell|gnome-remote-desktop-daemon|kwin_\w+|plasmashell"
+    r"|snapd-desktop-integration)( .*)?"
+)
 
 
 class Load(NamedTuple):
@@ -111,6 +116,21 @@ def loads(environ: dict[str, str]) -> list[Load]:
     ]
 
 
+def devices(environ: dict[str, str]) -> list[Device]:
+    gpus = _query("--query-gpu", "uuid,utilization.gpu,memory.used,memory.total,display_active,name", environ)
+    users = _query("--query-compute-apps", "gpu_uuid,pid,process_name", environ) if gpus else []
+    found = []
+    for number, (uuid, load, used, total, display, name) in enumerate(gpus):
+        programs = [_process(_number(pid), program) for on, pid, program in users if on == uuid]
+        others = tuple(one for one in programs if not _DESKTOP.fullmatch(one["program"]))
+        has_desktop = display == "Enabled" or len(others) < len(programs)
+        busy = bool(others) or _number(used) > (DESKTOP_MIB if has_desktop else IDLE_MIB)
+        share = int(load) / 100 if load.isdigit() else None
+        memory = [int(text) if text.isdigit() else None for text in (used, total)]
+        found.append(Device(number, uuid, name, share, memory[0], memory[1], busy, others))
+    return found
+
+
 def used_by(found: list[Load], pid: int, local_rank: int, environ: dict[str, str]) -> Load | None:
     """The one GPU that a process uses. In a container pids mean nothing to the driver, so then its local rank's."""
     own = [load for load in found if pid in load.pids]
@@ -138,7 +158,6 @@ def _number(text: str) -> int:
 
 def _process(pid: int, program: str) -> User:
     user = "?"
-    with suppress(OSError, KeyError):
-        user = str(os.stat(f"/proc/{pid}").st_uid)
-        user = pwd.getpwuid(int(user)).pw_name
+    with suppress(OSError):
+        user = user_name(os.stat(f"/proc/{pid}").st_uid)
     return {"pid": pid, "user": user, "program": program}

@@ -13,6 +13,7 @@ from typing import Any, Callable, Mapping, Sequence
 
 from . import (
     blobs,
+    codec,
     environments,
     fencing,
     health,
@@ -33,6 +34,7 @@ from . import (
     sync,
 )
 from .attempt import Attempt
+from .claims import Claim, ClaimFile
 from .evidence import Evidence
 from .home import Home
 from .lease import Lease, Witness
@@ -40,6 +42,7 @@ from .loop import Loop, start_thread
 from .pipes import OutputPipe
 from .preload import Zygote
 from .scratch import Scratch
+from .sharing import Sharing, View
 from .uplink import Uplink
 from .usage import RankUsage
 
@@ -64,7 +67,11 @@ FUNCTIONS: tuple[Callable[..., Any], ...] = (
 
 
 class Agent:
-    def __init__(self, settings: protocol.Settings, scratch: Scratch, wrapper: protocol.Wrapper) -> None:
+    def __init__(
+        self, settings: protocol.Settings, scratch: Scratch, claims: ClaimFile, wrapper: protocol.Wrapper
+    ) -> None:
+        self._claims = claims
+        self._sharing = Sharing(claims)
         self._scratch = scratch
         self._wrapper = wrapper
         self._settings = settings
@@ -127,6 +134,18 @@ class Agent:
 
         self._loop.soon(keep)
 
+    def post_claim(self, claim: Claim) -> View:
+        """The view is taken afterwards, so of two runs that claim one GPU, at least one sees the other."""
+        self._sharing.post(codec.from_json(Claim, claim))
+        return self._sharing.look()
+
+    def measure_gpus(self, env: Mapping[str, str], vendor: str | None) -> View:
+        self._sharing.measure(env, vendor)
+        return self._sharing.look()
+
+    def await_change(self, known: int) -> View:
+        return self._sharing.await_change(known)
+
     def examine(self, history: bool, force: bool) -> list[Evidence]:
         attempt = self._attempt
         return attempt.witnesses.examine(history=history, force=force) if attempt else []
@@ -186,6 +205,8 @@ class Agent:
             # Nobody would clean up after us.
             self._keeper = os.getppid()
             self._loop.soon(self._on_end_signal)
+        if not self._uplink.is_out_of_touch:
+            self._claims.renew()
         now, lease = time.monotonic(), self._lease
         waits = stuck.longer_than(protocol.warning_time(self._uplink.lost_timeout))
         return protocol.Beat(waits, stamp=now, leased=lease.attempt if lease and lease.promise(now) else None)
@@ -293,6 +314,7 @@ class Agent:
             self._attempt.clean_up()
         elif self._home is not None and self._calls_again:
             self._uplink.detach()
+            self._sharing.withdraw()
             self._settings, self._calls_again = self._home.settings, False
             self._uplink = self._new_uplink()
             self._uplink.can_resume = True
@@ -320,4 +342,5 @@ METHODS: tuple[Callable[..., Any], ...] = (
         Agent.await_preload,
     ),
     *(Agent.go_home, Agent.become_witness, Agent.testify, Agent.take_lease),
+    *(Agent.post_claim, Agent.measure_gpus, Agent.await_change),
 )

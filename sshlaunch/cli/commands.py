@@ -66,7 +66,7 @@ def launch_job(request: JobRequest, modes: Modes) -> int:
         raise InputError("--detach prints only the run's id. For JSON, ask `sshlaunch ps --json` afterwards")
     if request.spec.supervisor:
         result = _finish(launch.hand_over(request, until_up=detached), as_json)
-        if detached and result.attempts and not result.returncode:
+        if detached and not result.returncode:
             print(result.run_id)
         return result.returncode
     if detached:

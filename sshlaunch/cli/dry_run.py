@@ -58,6 +58,9 @@ def print_plan(request: JobRequest, origins: Mapping[str, str], as_json: bool) -
     ]
     selection = request.selection
     lines += [f"it may shrink to {selection.least} nodes"] if selection.least else []
+    lines += ["the GPUs are chosen at launch; these hosts are for a pool that is idle"] * bool(
+        selection.demand
+    )
     lines += [f"supervised on {selection.supervisor.label}"] if selection.supervisor else []
     lines += ["on every host:", *variables(shared)]
     for node in nodes:

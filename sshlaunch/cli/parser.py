@@ -42,7 +42,7 @@ def _json(text: str) -> tuple[str, str, str]:
 
 _OF_JOBS = (
     (spec.PROGRAM, "--dry-run", "print the plan without connecting"),
-    (spec.SUPERVISION, "--detach", "print the run's id once the ranks are up, and go on in the background"),
+    (spec.SUPERVISION, "--detach", "print the run's id once it runs or waits, and go on in the background"),
     _json("print the plan, or at the end the result, as JSON"),
 )
 _OF_RUN = (spec.HOSTS, "--run RUN", "take the hosts and their working folders from this run")
@@ -87,6 +87,7 @@ COMMANDS = {
             (spec.OUTPUT, "--only-here", "leave the hosts alone, as when they are gone"),
         ),
     ),
+    "gpus": Command("gpus", spec.ClusterSpec, texts.GPUS, (_json("print the pool as JSON"),)),
     "ps": Command("ps", spec.VisitSpec, texts.PS, (_json("list every run as JSON"),)),
     "logs": Command(
         "runs",
@@ -111,7 +112,7 @@ COMMANDS = {
         ((spec.OUTPUT, "--rank N", "which rank (default: the first that is waiting)"),),
     ),
     "stop": Command(
-        "runs",
+        "stop",
         spec.VisitSpec,
         texts.STOP,
         (
@@ -120,6 +121,7 @@ COMMANDS = {
                 "--grace SECONDS",
                 "time between SIGTERM and SIGKILL (default: the run's own)",
             ),
+            (spec.SUPERVISION, "--all", "stop all of your runs, those that are waiting too"),
             _json("print how the run ended as JSON"),
         ),
     ),
@@ -127,7 +129,7 @@ COMMANDS = {
 
 
 # A script may have had one of these names before the command did.
-_NEWER = ("top", "debug", "rerun", "push", "clean")
+_NEWER = ("top", "debug", "rerun", "push", "clean", "gpus")
 
 
 class _Parser(argparse.ArgumentParser):

@@ -57,7 +57,8 @@ def summary(run: StoredRun) -> dict[str, Any]:
         **{key: record[key] for key in copied},
         "name": record.get("name"),
         "git": record.get("git"),
-        "status": run.status,
+        "status": "waiting" if run.is_waiting else run.status,
+        "state": record["state"],
         "hosts": [node["host"] for node in attempts[-1]["nodes"]] if attempts else record["hosts"],
         "ranks": len(attempts[-1]["ranks"]) if attempts else 0,
         "attempts": len(attempts),
@@ -69,9 +70,11 @@ def summary(run: StoredRun) -> dict[str, Any]:
 
 def _row(run: StoredRun) -> list[str]:
     facts = summary(run)
-    status = {"elsewhere": f"on {facts['hostname']}", "died": "supervisor died"}.get(run.status, run.status)
+    status = {"elsewhere": f"on {facts['hostname']}", "died": "supervisor died"}.get(
+        run.status, facts["status"]
+    )
     if facts["supervisor"] and run.live:
-        status = f"{'running' if run.status == 'running' else 'unknown'} on {facts['supervisor']}"
+        status = f"{facts['status'] if run.status == 'running' else 'unknown'} on {facts['supervisor']}"
     status += f" ({facts['returncode']})" if run.status == "failed" else ""
     status += f", attempt {facts['attempts'] - 1}" if facts["attempts"] > 1 else ""
     time_taken = "" if run.status == "died" else _duration(facts["started"], facts["ended"])
@@ -80,7 +83,7 @@ def _row(run: StoredRun) -> list[str]:
         facts["run_id"],
         status,
         time_taken,
-        str(facts["ranks"]),
+        str(facts["ranks"] or (run.is_waiting and run.record["options"]["gpus"]) or 0),
         _cut(fold(facts["hosts"]), 30),
         _cut(command, 50),
     ]

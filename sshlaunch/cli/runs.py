@@ -1,10 +1,9 @@
-"""The commands that look at runs: logs, stacks and stop."""
+"""The commands that look at runs: logs and stacks."""
 
 from __future__ import annotations
 
 import json
 import sys
-import time
 from typing import Any
 
 from ..agent.evidence import Evidence
@@ -12,16 +11,14 @@ from ..diagnosis import stacks
 from ..errors import InputError
 from ..inputs.options import checked, integer
 from ..inputs.request import shown_ranks
-from ..inputs.spec import ClusterSpec
 from ..report.console import Console, Style
 from ..report.replay import replay
 from ..report.timeline import View, show_timeline
 from ..runs.background import Background
 from ..runs.stored import StoredRun
 from ..textfile import printable
-from .finding import listed, located, run_name
-from .orders import ask, live_run, running
-from .ps import summary
+from .finding import located, run_name
+from .orders import ask, live_run
 
 
 def logs_command(values: dict[str, Any], words: list[str]) -> int:
@@ -78,6 +75,8 @@ def _show_stacks(run: StoredRun, values: dict[str, Any]) -> int:
         rank: Evidence(rank, stack=_stack(frames), workers=tuple(map(_stack, more[0] if more else ())))
         for rank, frames, *more in ask(run, "stacks", [])
     }
+    if run.is_waiting:
+        raise InputError(f"run {run.folder.run_id} is waiting for GPUs. `sshlaunch gpus` shows who has them")
     if not found:
         raise InputError(f"run {run.folder.run_id} has no running rank just now. Try again in a moment")
     if values.get("json"):
@@ -99,47 +98,9 @@ def _show_stacks(run: StoredRun, values: dict[str, Any]) -> int:
     return 0
 
 
-def stop_command(values: dict[str, Any], words: list[str]) -> int:
-    name = run_name(words)
-    order = f"stop {ClusterSpec(grace=values['grace']).grace}" if "grace" in values else "stop"
-    with located(values, name or _only_live_run(values)) as run:
-        return _stop(run, order, values)
-
-
-def _stop(run: StoredRun, order: str, values: dict[str, Any]) -> int:
-    was_live = run.live
-    if was_live and not ask(running(run), order, "") and order != "stop" and StoredRun.read(run.folder).live:
-        raise InputError(
-            f"run {run.folder.run_id} was started by an older sshlaunch. Stop it without --grace"
-        )
-    while run.live:
-        time.sleep(0.05)
-        run = StoredRun.read(run.folder)
-    if values.get("json"):
-        print(json.dumps(summary(run), indent=2))
-    when = "has ended" if was_live else "had ended already"
-    text = f"run {run.folder.run_id} {when}: {run.record['report'] or run.status}"
-    print(f"sshlaunch: {run.last_words if run.status == 'died' else text}", file=sys.stderr)
-    return 0
-
-
 def _stack(frames: Any) -> Any:
     return tuple(map(tuple, frames))
 
 
 def _frames(stack: Any) -> list[dict[str, Any]]:
     return [dict(zip(("file", "line", "function"), frame, strict=True)) for frame in stack]
-
-
-def _only_live_run(values: dict[str, Any]) -> str:
-    with listed(values) as runs:
-        live = [run for run in runs if run.status == "running" or (run.live and run.folder.access.exists())]
-    if not live:
-        raise InputError(
-            f"no run is live on {values.get('supervisor', 'this machine')}. `sshlaunch ps` lists yours"
-        )
-    if len(live) > 1:
-        raise InputError(
-            f"{len(live)} runs are live. Name one of: {', '.join(run.folder.run_id for run in live)}"
-        )
-    return live[0].folder.run_id

@@ -13,6 +13,7 @@ class Text:
 RUN = Text(
     """sshlaunch [run] [OPTIONS] SCRIPT [ARGS...]
        sshlaunch check [OPTIONS] [SCRIPT]      is this cluster ready?
+       sshlaunch gpus [OPTIONS]                who uses which GPU?
        sshlaunch exec [OPTIONS] COMMAND...     a shell command on every host
        sshlaunch pull | push [OPTIONS] PATH [DEST]    copy results back, or data out
        sshlaunch ps | logs [-f] | top | stacks | debug | stop | rerun [RUN]
@@ -27,6 +28,7 @@ Any option can stand in sshlaunch.toml, and --no-NAME turns it off again.""",
   sshlaunch -w 'node[1-4]:8' --hparams base.json --hparams big.json train.py
   sshlaunch -H hostfile --sync --setup 'conda activate train' -m package.train
   sshlaunch -H hostfile --num-nodes 4 --max-restarts 5 --supervisor head --detach train.py --resume
+  sshlaunch -H hostfile --gpus 4 --wait --detach train.py
   sshlaunch --nproc-per-node 2 train.py
   sshlaunch -H hostfile --dry-run train.py""",
 )
@@ -92,6 +94,15 @@ It lists them and asks first. It leaves live runs alone, and every file that a j
   sshlaunch clean --older-than 7 --yes""",
 )
 
+GPUS = Text(
+    "sshlaunch gpus [OPTIONS]",
+    """Show each GPU of a pool with its memory, load, user and run, and who is waiting.
+Where a host has no GPUs, its slots stand in.""",
+    """examples:
+  sshlaunch gpus -H hostfile
+  sshlaunch gpus -H hostfile --json""",
+)
+
 PS = Text(
     "sshlaunch ps [OPTIONS] [RUN]",
     f"List your live runs and the latest others, or one run with its attempts and spares.\n{_RUN}.",
@@ -136,6 +147,7 @@ STOP = Text(
     f"Send a run's ranks SIGTERM, and wait until its hosts are clean.\n{_RUN}; by default the only live run.",
     """examples:
   sshlaunch stop
+  sshlaunch stop --all
   sshlaunch stop --grace 300 3fa91c""",
 )
 

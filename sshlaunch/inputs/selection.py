@@ -38,6 +38,18 @@ class Layout:
 
 
 @dataclass(frozen=True)
+class Demand:
+    """What --gpus asks of a pool. With no number of nodes, the fewest that will do."""
+
+    gpus: int
+    nodes: int | None = None
+
+    def __str__(self) -> str:
+        hosts = f" on {self.nodes} host{'s' * (self.nodes > 1)}" if self.nodes else ""
+        return f"{self.gpus} GPU{'s' * (self.gpus > 1)}{hosts}"
+
+
+@dataclass(frozen=True)
 class HostSelection:
     # The hosts that this supervisor starts.
     hosts: tuple[Host, ...]
@@ -53,6 +65,8 @@ class HostSelection:
     least: int | None = None
     # The host that the run is handed to.
     supervisor: Host | None = None
+    # With it, `hosts` are only those to choose from.
+    demand: Demand | None = None
 
     @property
     def everyone(self) -> tuple[Host, ...]:
@@ -90,14 +104,15 @@ def select_hosts(spec: ClusterSpec, environ: Mapping[str, str]) -> HostSelection
     if least and most:
         # With fewer hosts than the least, this is refused as a plain count would be.
         most = max(least, min(most, len(_filtered(spec, pool))))
-    chosen = _select(spec, pool, most)
+    demand = _demand(spec, route) if isinstance(spec, JobOptions) else None
+    chosen = _filtered(spec, pool) if demand else _select(spec, pool, most)
     note = f"hosts from the {allocation.scheduler} allocation: {hosts.fold(chosen)}" if allocation else None
     spares, supervisor = _spares(spec, pool, len(chosen)), None
     if isinstance(spec, JobOptions) and spec.supervisor:
         if route != "ssh":
             raise InputError("--supervisor is for hosts that SSH reaches. Name them with -H, or use --detach")
         supervisor = chosen.hosts[0] if spec.supervisor == "first" else supervisor_host(spec.supervisor, pool)
-    return HostSelection(chosen.hosts, route, spares, None, note, chosen.warnings, least, supervisor)
+    return HostSelection(chosen.hosts, route, spares, None, note, chosen.warnings, least, supervisor, demand)
 
 
 def narrowed(selection: HostSelection, spec: ClusterSpec) -> HostSelection:
@@ -115,6 +130,32 @@ def supervisor_host(name: str, pool: ResourcePool | None = None) -> Host:
     if len(named) != 1:
         raise InputError(f"--supervisor takes one host, and {quoted(name)} names {len(named)}")
     return named[0]
+
+
+def _demand(spec: JobOptions, route: str) -> Demand | None:
+    gpus, nodes, each, spelled = spec.gpus, _fixed_count(spec), spec.nproc_per_node, spec.spelled
+    if gpus is None:
+        return None
+    if route == "srun":
+        raise InputError("--gpus is for hosts without a scheduler. Ask Slurm for the GPUs, and drop it here")
+    if spec.node_range:
+        raise InputError(
+            f"--gpus fixes the job's size, and {spelled['num_nodes']} MIN:MAX lets it change. Drop one"
+        )
+    if spec.master_addr:
+        raise InputError(
+            "--gpus chooses the first host, so --master-addr cannot name it. Use addr= in the hostfile"
+        )
+    if nodes and each and nodes * each != gpus:
+        raise InputError(
+            f"--gpus {gpus} is not {spelled['num_nodes']} times {spelled['nproc_per_node']}. Drop one of them"
+        )
+    for keyword, count in (("num_nodes", nodes), ("nproc_per_node", each)):
+        if count and gpus % count:
+            raise InputError(
+                f"--gpus {gpus} is no multiple of {spelled[keyword]} {count}, so hosts would differ. Change one"
+            )
+    return Demand(gpus, gpus // each if each else nodes)
 
 
 def _fixed_count(spec: ClusterSpec) -> int | None:
@@ -156,8 +197,9 @@ def _spares(spec: ClusterSpec, pool: ResourcePool, used: int) -> tuple[Host, ...
 def _own_node(spec: JobOptions, pool: ResourcePool | None, platform: Platform | None) -> HostSelection:
     node_rank = spec.node_rank if spec.node_rank is not None or platform is None else platform.node_rank
     assert node_rank is not None
-    if spec.node_range or spec.supervisor:
-        option = "--supervisor" if spec.supervisor else f"{spec.spelled['num_nodes']} MIN:MAX"
+    if spec.node_range or spec.supervisor or spec.gpus:
+        option = "--gpus" if spec.gpus else "--supervisor"
+        option = f"{spec.spelled['num_nodes']} MIN:MAX" if spec.node_range else option
         raise InputError(
             f"{option} needs one supervisor for all nodes, and here each node has its own. Drop it"
         )

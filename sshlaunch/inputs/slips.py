@@ -20,6 +20,7 @@ _COMMANDS = {
     "push": "put send",
     "rerun": "again redo repeat",
     "clean": "prune gc rm",
+    "gpus": "gpu gpustat smi free",
     "ps": "ls list status jobs runs queue",
     "logs": "log tail follow attach watch output",
     "top": "htop nvitop monitor",

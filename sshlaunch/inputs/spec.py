@@ -144,6 +144,10 @@ class GroupSpec(ClusterSpec):
 
 
 class JobOptions(GroupSpec):
+    gpus: int | None = option(None, HOSTS, integer(1, 2**20), "--gpus N",
+        "take N free GPUs from hosts that you share with others")
+    wait: bool = option(False, HOSTS, switch, "--wait", "with --gpus, queue up until that many are free")
+
     launcher: str = option("torchrun", PROGRAM, choice(
         "torchrun", "direct", "deepspeed", "distributed_torch", "distributed_deepspeed", "simple_torch"),
         "--launcher NAME", "torchrun; direct, which starts faster and needs no torch; or deepspeed")
@@ -185,6 +189,8 @@ class JobOptions(GroupSpec):
 
     def _check_together(self) -> None:
         super()._check_together()
+        if self.wait and not self.gpus:
+            raise InputError("--wait queues up for free GPUs, and must know how many. Add --gpus N")
         if self.no_ssh and self.node_rank is None:
             raise InputError("--no-ssh starts only this node, and must know which that is. Add --node-rank N")
         if self.preload and self.no_python:

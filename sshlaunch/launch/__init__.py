@@ -17,14 +17,16 @@ from ..files.push import push
 from ..inputs.launchers import LAUNCHERS
 from ..inputs.request import JobRequest, Note, Request, as_words, read_job, read_request
 from ..inputs.secrets import stored_arguments
-from ..inputs.spec import ClusterSpec, CommandSpec, FunctionSpec, JobOptions, JobSpec
+from ..inputs.spec import ClusterSpec, CommandSpec, FunctionSpec, GroupSpec, JobOptions, JobSpec
 from ..plan.facts import Findings
+from ..plan.sharing import Share
 from ..report.console import Style
 from ..runs import origin
 from ..supervisor.check import run_check
 from ..supervisor.command import run_exec
 from ..supervisor.function import FunctionCall
 from ..supervisor.job import JobHooks, run_job
+from ..supervisor.survey import survey
 from .run import Run
 
 if TYPE_CHECKING:
@@ -102,6 +104,12 @@ def start_check(
     return Run(
         request, functools.partial(run_check, request, program, findings, show), None, Style(frozenset())
     )
+
+
+def start_survey(values: Mapping[str, Any], found: dict[str, Share | str]) -> Run:
+    # It runs no code of the project's.
+    request = read_request(GroupSpec(**values).replace(sync=None, snapshot=None, deps=None))
+    return Run(request, functools.partial(survey, request, found), None)
 
 
 def start_command(spec: CommandSpec) -> Run:

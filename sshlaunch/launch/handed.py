@@ -22,7 +22,7 @@ from ..handover.send import Invitation, Orders, send_agents, start_supervisor
 from ..handover.visit import Access, Visit, without_agent_forwarding
 from ..inputs.request import JobRequest
 from ..inputs.spec import as_tuple
-from ..remote.failures import fail_on
+from ..remote.failures import fail_on, first_line
 from ..report.console import Console, Style
 from ..report.replay import replay
 from ..runs import control
@@ -33,7 +33,7 @@ from ..runs.forwards import Forwards
 from ..runs.results import RunResult
 from ..runs.stored import StoredRun
 from ..supervisor.inspection import ready_hosts
-from ..supervisor.recovery import fail_unless_enough, first_line
+from ..supervisor.recovery import fail_unless_enough
 from ..supervisor.supervisor import Supervisor
 from ..transport.prompts import Prompter
 from . import signals
@@ -44,7 +44,7 @@ _LEAVING = (signal.SIGHUP, signal.SIGTERM)
 
 
 class HandedRun:
-    """It stands in for a Run. With `until_up`, it follows only until the ranks have started."""
+    """It stands in for a Run. With `until_up`, it follows only until the ranks have started or the run waits."""
 
     def __init__(
         self, request: JobRequest, about: Mapping[str, Any], project: Project | None, *, until_up: bool
@@ -204,4 +204,4 @@ class HandedRun:
 
 
 def _has_been_up(run: StoredRun) -> bool:
-    return any(event["state"] == "watch" for event in run.events("state"))
+    return any(event["state"] in ("watch", "wait") for event in run.events("state"))

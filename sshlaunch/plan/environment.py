@@ -9,6 +9,8 @@ from ..agent.protocol import AgentInfo
 from ..hosts import Host
 from ..inputs.variables import Layers
 from . import devices
+from .facts import Facts
+from .placement import NodeAssignment
 
 
 def chosen_environment(
@@ -45,6 +47,16 @@ def chosen_environment(
         moved = (entry if (rest := _within(entry, layers)) is None else copy + rest for entry in entries)
         env["PYTHONPATH"] = ":".join(dict.fromkeys(moved))
     return env
+
+
+def claimed_environment(node: NodeAssignment, facts: Facts) -> dict[str, str]:
+    """What keeps a node to the GPUs that it has claimed."""
+    if node.devices is None:
+        return {}
+    vendor = facts.inspection.gpus.vendor
+    # Otherwise CUDA numbers the fastest GPU first, and nvidia-smi does not.
+    order = {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"} if vendor == "nvidia" else {}
+    return order | devices.assignment(node.devices, {**facts.info.environ, **facts.env}, vendor)
 
 
 def _within(path: str, layers: Layers) -> str | None:

@@ -16,6 +16,8 @@ class NodeAssignment:
 
     slots: int
     host: Host | None = None
+    # The GPUs that --gpus has claimed for it.
+    devices: tuple[str, ...] | None = None
 
 
 # In the order of node ranks.
@@ -75,9 +77,12 @@ def place(
 def _choose_some(
     selection: HostSelection, previous: list[Host], ruled_out: Collection[Host], demoted: Collection[Host]
 ) -> list[Host]:
-    """A newcomer takes the place of a host that has gone, or else goes last."""
     usable = [host for host in dict.fromkeys([*previous, *selection.everyone]) if host not in ruled_out]
-    chosen = sorted(usable, key=lambda host: host in demoted)[: len(selection.hosts)]
+    return in_their_places(previous, sorted(usable, key=lambda host: host in demoted)[: len(selection.hosts)])
+
+
+def in_their_places(previous: list[Host], chosen: list[Host]) -> list[Host]:
+    """A newcomer takes the place of a host that has gone, or else goes last."""
     newcomers = (host for host in chosen if host not in previous)
     places = [host if host in chosen else next(newcomers, None) for host in previous]
     return [host for host in (*places, *newcomers) if host is not None]

@@ -14,9 +14,9 @@ from ..hosts import Host
 from ..inputs.launchers import launcher_of
 from ..inputs.request import JobRequest
 from . import commands
-from .environment import unless_set
+from .environment import claimed_environment, unless_set
 from .facts import Facts, Rendezvous, Unknown
-from .placement import Placement
+from .placement import NodeAssignment, Placement
 
 
 @dataclass(frozen=True)
@@ -69,9 +69,7 @@ def make_plan(
     restarts: int = 0,
 ) -> Plan:
     job = _Planner(request, [node.slots for node in placement], rendezvous, run_id, attempt, restarts)
-    nodes = [
-        job.node(index, node.host, facts[node.host]) for index, node in enumerate(placement) if node.host
-    ]
+    nodes = [job.node(index, node, facts[node.host]) for index, node in enumerate(placement) if node.host]
     spec = request.spec
     # The hook shows in PYTHONPATH until a Python removes it, so other programs get it only when it is needed.
     hook = not spec.no_python or bool(spec.hang_timeout or spec.stall_timeout)
@@ -121,8 +119,9 @@ class _Planner:
         """All nodes must agree on it, and separate supervisors share no run id."""
         return self.run_id if self.request.selection.layout is None else f"sshlaunch-{self.rendezvous.port}"
 
-    def node(self, node_rank: int, host: Host, facts: Facts) -> Node:
-        request, info, slots = self.request, facts.info, self.slots[node_rank]
+    def node(self, node_rank: int, assigned: NodeAssignment, facts: Facts) -> Node:
+        request, info, slots, host = self.request, facts.info, assigned.slots, assigned.host
+        assert host is not None
         layout = request.selection.layout
         script, args = script_and_arguments(request, info.scratch)
         args += request.restart_args if self.attempt else ()
@@ -150,6 +149,7 @@ class _Planner:
             env={
                 **unless_set(self._automatic(host, slots, facts.inspection.torch), info),
                 **facts.env,
+                **claimed_environment(assigned, facts),
                 **self._node_variables(node_rank),
             },
             ranks=tuple(ranks),

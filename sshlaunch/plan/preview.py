@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+import dataclasses
 from typing import Any
 
+from ..agent.claims import Claim
+from ..agent.gpus import Device
 from ..agent.probe import Inspection
 from ..agent.protocol import AgentInfo
+from ..errors import InputError
 from ..hosts import Host
+from ..hosts.pool import MAX_SLOTS
 from ..inputs.request import JobRequest
 from ..inputs.secrets import shown_environment
 from . import commands
@@ -14,6 +19,7 @@ from .environment import chosen_environment
 from .facts import Facts, Rendezvous, Unknown
 from .placement import place
 from .plan import Node, make_plan, script_and_arguments
+from .sharing import Share, choose
 
 _SCRATCH = Unknown("<temporary folder>")
 _RUN_ID = Unknown("<run id>")
@@ -22,6 +28,7 @@ _SLOTS = Unknown("<its GPUs>")
 
 def preview(request: JobRequest) -> tuple[dict[str, Any], list[str]]:
     """The form that `--dry-run --json` prints, with None for what only a host can tell, and a rank's command."""
+    request = _on_an_idle_pool(request)
     spec, hosts, layout = request.spec, request.pool.hosts, request.selection.layout
     found = "127.0.0.1" if len(hosts) == 1 else Unknown(f"<address of {hosts[0].label}>")
     rendezvous = Rendezvous(
@@ -67,6 +74,26 @@ def preview(request: JobRequest) -> tuple[dict[str, Any], list[str]]:
         "args": [None if isinstance(word, Unknown) else word for word in args],
         "nodes": [describe(node) for node in plan.nodes],
     }, rank_command(plan.nodes[0])
+
+
+def _on_an_idle_pool(request: JobRequest) -> JobRequest:
+    """What --gpus would take if every GPU were free. A host with no slots is taken to have enough."""
+    demand = request.selection.demand
+    if demand is None:
+        return request
+    shares = {
+        host: Share(
+            tuple(Device(n, f"{host.label}:{n}") for n in range(host.slots or min(demand.gpus, MAX_SLOTS)))
+        )
+        for host in request.pool.hosts
+    }
+    choice = choose(demand, shares, Claim())
+    if choice is None:
+        raise InputError(
+            f"these hosts can never give {demand.gpus} GPUs in equal numbers. Ask for another number"
+        )
+    hosts = tuple(dataclasses.replace(host, slots=len(choice[host]), devices=None) for host in choice)
+    return dataclasses.replace(request, selection=dataclasses.replace(request.selection, hosts=hosts))
 
 
 def _assumed(request: JobRequest, host: Host) -> Facts:

@@ -41,3 +41,7 @@ def fail_on(failures: Iterable[Failure]) -> None:
     outcome = outcome_of(failures)
     if outcome is not None:
         raise HostsFailed(outcome)
+
+
+def first_line(error: object) -> str:
+    return str(error).partition("\n")[0]

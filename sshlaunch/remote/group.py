@@ -58,6 +58,7 @@ class AgentGroup:
         # Only a supervisor on a host has one.
         self.listener: Listener | None = None
         self._told: set[tuple[str, Level, str]] = set()
+        self._leaving: list[asyncio.Task[None]] = []
         self._beats = background.task("heartbeat", self._beat())
 
     @property
@@ -193,10 +194,16 @@ class AgentGroup:
             )
         )
 
+    def dismiss(self, hosts: Sequence[Host]) -> None:
+        """The run has no more use for these. Nobody waits for their agents to end."""
+        for client in [self.clients.pop(host) for host in hosts]:
+            self._leaving.append(self.background.task("dismiss", client.close(2, call_again=False)))
+
     async def close(self, patience: float) -> None:
         self._beats.cancel()
         self.logins.prompter.close()
         await self.disconnect(self.clients, patience, for_good=True)
+        await asyncio.gather(*self._leaving)
         self.logins.rest()
 
     async def _within(

@@ -26,7 +26,8 @@ _DISK_PATIENCE = 3.0
 class Reporter:
     """With no folder, nothing is stored. Raises InputError if the folder cannot be made.
 
-    `on_up` is called once, when the first attempt's ranks have all started and the record says so.
+    `on_up` is called once, when the first attempt's ranks have all started or the run waits for GPUs, and the
+    record says so.
     """
 
     def __init__(
@@ -102,7 +103,7 @@ class Reporter:
         elif isinstance(event, events.Stalled) and self.notifier is not None:
             missing = f", for {name_ranks(event.suspects)}" if event.suspects else ""
             self.notifier.send(f"stalled: {name_ranks(event.waiting)} waiting in a collective{missing}")
-        elif event == events.StateChanged("watch") and self._on_up is not None:
+        elif isinstance(event, events.StateChanged) and event.state in ("watch", "wait") and self._on_up:
             on_up, self._on_up = self._on_up, None
             with self._console.hush():
                 on_up()

@@ -20,7 +20,7 @@ INTERNAL_ERROR = 70
 
 @dataclass(frozen=True)
 class StateChanged:
-    """`state` is connect, check, start, watch, stop or restart."""
+    """`state` is connect, check, wait, start, watch, stop or restart."""
 
     state: str
 

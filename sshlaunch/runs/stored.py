@@ -38,6 +38,10 @@ class StoredRun:
         return self.status in ("running", "elsewhere")
 
     @property
+    def is_waiting(self) -> bool:
+        return self.status == "running" and self.record["state"] == "wait"
+
+    @property
     def last_words(self) -> str | None:
         if self.status == "died":
             return (

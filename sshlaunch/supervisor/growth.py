@@ -9,11 +9,11 @@ from collections.abc import Collection, Mapping
 from ..hosts import Host, fold
 from ..inputs.request import JobRequest
 from ..plan.facts import Facts
-from ..remote.failures import HostsFailed
+from ..remote.failures import HostsFailed, first_line
 from ..transport.stream import Lost, Offline
 from .attempt.driver import Driver
 from .attempt.state import Grow, Phase
-from .recovery import check_hosts, first_line
+from .inspection import check_hosts
 from .rendezvous import arrange_rendezvous
 from .supervisor import Supervisor
 

@@ -7,7 +7,8 @@ from collections.abc import Mapping, Sequence
 from ..agent import probe, tools
 from ..files.sync import sync_project, warn_of_old_copy
 from ..hosts import Host
-from ..inputs.request import Request
+from ..inputs.launchers import launcher_of
+from ..inputs.request import JobRequest, Request
 from ..inputs.spec import GroupSpec
 from ..inputs.variables import not_forwarded
 from ..plan import checks
@@ -23,6 +24,17 @@ from .supervisor import Supervisor
 
 # Where a stuck driver would only be warned of, a launch waits less for it.
 _SHORT_GPU_PATIENCE = 20.0
+
+
+async def check_hosts(
+    request: JobRequest, supervisor: Supervisor, hosts: Sequence[Host]
+) -> tuple[dict[Host, Facts], list[Failure]]:
+    clients, failures = await ready_hosts(supervisor, hosts)
+    needs_torch = launcher_of(request.spec).uses_torchrun
+    facts, unfit = await inspect_hosts(
+        supervisor.agents, request, clients, request.program, needs_torch=needs_torch
+    )
+    return facts, failures + unfit
 
 
 async def ready_hosts(

@@ -23,6 +23,7 @@ from ..remote.group import CALL_LIMIT, AgentGroup
 from ..runs.background import in_thread
 from ..runs.events import Notice, Outcome, Restarting, StateChanged
 from . import advice, restarts
+from .claims import Claims
 from .fencing import fence
 from .growth import watch_for_hosts
 from .preload import Preloader
@@ -30,6 +31,9 @@ from .recovery import Restart, place_first
 from .rendezvous import arrange_rendezvous, join_rendezvous
 from .supervisor import Aid, Supervisor
 from .witnesses import Witnesses
+
+# How many hosts are named with the GPUs that --gpus has taken there.
+_MOST_NAMED = 8
 
 
 class JobHooks:
@@ -44,9 +48,9 @@ class JobHooks:
 
 async def run_job(request: JobRequest, hooks: JobHooks, supervisor: Supervisor) -> Outcome:
     spec, agents = request.spec, supervisor.agents
-    preloader = Preloader(request, agents)
-    prepare = functools.partial(_prepare, request, supervisor, hooks, preloader)
-    placement, facts = await place_first(request, supervisor, preloader.start_early)
+    preloader, claims = Preloader(request, agents), Claims(request, supervisor)
+    prepare = functools.partial(_prepare, request, supervisor, hooks, preloader, claims)
+    placement, facts = await place_first(request, supervisor, claims, preloader.start_early)
     if spec.max_restarts or spec.node_range:
         await _warn_of_private_disks(agents, hosts_of(placement)[0], supervisor.run_id)
     plan = await prepare(placement, facts)
@@ -57,7 +61,7 @@ async def run_job(request: JobRequest, hooks: JobHooks, supervisor: Supervisor) 
     failed_to_join: set[Host] = set()
     quick_failures = 0
     while True:
-        _announce(request, supervisor, plan)
+        _announce(request, supervisor, plan, placement)
         began, used, witnesses = time.monotonic(), _restarts_used(supervisor), Witnesses(agents, plan)
         idle = [one for one in agents.alive if one.label not in plan.ranks_on and one.host not in barred]
         can_lose_one = idle or len(plan.nodes) > (request.selection.least or len(plan.nodes))
@@ -91,7 +95,7 @@ async def run_job(request: JobRequest, hooks: JobHooks, supervisor: Supervisor) 
             agents.emit(Notice("warning", f"restarting{later} ({used + 1} of {spec.max_restarts})"))
             await asyncio.sleep(pause)
         await fence(agents, ended, outcome, witnesses)
-        restart = Restart(request, supervisor, placement, demoted, barred)
+        restart = Restart(request, supervisor, claims, placement, demoted, barred)
         plan = await restart.prepare(ended, prepare)
         if outcome.reason == "grown" and len(restart.placement) <= len(placement):
             # Or a host that passes the checks, and still cannot join, would stop the job again and again.
@@ -113,10 +117,13 @@ async def _prepare(
     supervisor: Supervisor,
     hooks: JobHooks,
     preloader: Preloader,
+    claims: Claims,
     placement: Placement,
     facts: Mapping[Host, Facts],
 ) -> Plan:
     agents, hosts, layout = supervisor.agents, hosts_of(placement), request.selection.layout
+    if request.selection.demand is None:
+        await claims.mark(placement, facts)
     await hooks.deliver(agents, hosts)
     if layout is not None:
         rendezvous = await join_rendezvous(agents, hosts[0], facts[hosts[0]], layout)
@@ -126,7 +133,7 @@ async def _prepare(
         rendezvous = await arrange_rendezvous(
             agents, {h: facts[h] for h in hosts}, address, request.spec.master_port
         )
-    await preloader.await_imports(placement)
+    await preloader.await_imports(placement, facts)
     fail_on(agents.failures(hosts))
     return make_plan(
         request,
@@ -139,10 +146,13 @@ async def _prepare(
     )
 
 
-def _announce(request: JobRequest, supervisor: Supervisor, plan: Plan) -> None:
+def _announce(request: JobRequest, supervisor: Supervisor, plan: Plan, placement: Placement) -> None:
     ranks = f"{plan.world_size} rank{'s' * (plan.world_size > 1)}"
+    where = fold(plan.ranks_on)
+    if any(node.devices for node in placement) and len(placement) <= _MOST_NAMED:
+        where = " ".join(f"{one.host.label}:{','.join(one.devices or ())}" for one in placement if one.host)
     logs = "" if plan.attempt or supervisor.log_dir is None else f"; logs in {supervisor.log_dir}"
-    supervisor.emit(Notice("info", f"starting {ranks} on {fold(plan.ranks_on)}{logs}"))
+    supervisor.emit(Notice("info", f"starting {ranks} on {where}{logs}"))
     if (
         request.shown_ranks
         and request.shown_ranks.isdisjoint(plan.hosts)

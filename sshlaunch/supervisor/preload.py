@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+from collections.abc import Mapping
 
 from ..agent.serve import Agent
 from ..errors import SshlaunchError
+from ..hosts import Host
 from ..inputs.request import JobRequest
 from ..plan.commands import rank_command
-from ..plan.environment import chosen_environment, unless_set
+from ..plan.environment import chosen_environment, claimed_environment, unless_set
+from ..plan.facts import Facts
 from ..plan.placement import Placement
 from ..plan.plan import automatic_for_ranks, script_and_arguments
 from ..remote.client import AgentClient
@@ -30,29 +33,30 @@ class Preloader:
         async def start(slots: int) -> None:
             # What is wrong shows in the checks, or when it is tried again.
             with contextlib.suppress(SshlaunchError):
-                await self._start(client, slots)
+                await self._start(client, slots, {})
 
         spec = self._request.spec
-        if self._request.preload and client.host.slots and not (spec.ships or spec.deps):
+        if self._request.preload and client.host.slots and not (spec.ships or spec.deps or spec.gpus):
             self._early[client] = self._agents.background.task("preload", start(client.host.slots))
 
-    async def await_imports(self, placement: Placement) -> None:
-        slots = {node.host: node.slots for node in placement if node.host and self._request.preload}
+    async def await_imports(self, placement: Placement, facts: Mapping[Host, Facts]) -> None:
+        nodes = {node.host: node for node in placement if node.host and self._request.preload}
 
         async def finish(client: AgentClient) -> list[str]:
             if client in self._early:
                 await self._early.pop(client)
-            await self._start(client, slots[client.host])
+            node = nodes[client.host]
+            await self._start(client, node.slots, claimed_environment(node, facts[client.host]))
             return await client.call(Agent.await_preload)
 
         found = await self._agents.all(
-            "preloading", self._agents.of(slots), finish, self._request.spec.hang_timeout
+            "preloading", self._agents.of(nodes), finish, self._request.spec.hang_timeout
         )
         self._agents.tell(
             ((host.label, "warning", text) for host in found for text in found[host]), once=True
         )
 
-    async def _start(self, client: AgentClient, slots: int) -> None:
+    async def _start(self, client: AgentClient, slots: int, claimed: Mapping[str, str]) -> None:
         request, info = self._request, client.info
         script, args = script_and_arguments(request, info.scratch)
         await client.call(
@@ -64,6 +68,7 @@ class Preloader:
                 **chosen_environment(
                     request.layers, client.host, info, folder=self._agents.folder_on(client.host)
                 ),
+                **claimed,
             },
             folder=self._agents.folder_on(client.host),
         )

@@ -8,19 +8,19 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from ..diagnosis import hardware
 from ..errors import SshlaunchError
 from ..hosts import Host, fold
-from ..inputs.launchers import launcher_of
 from ..inputs.request import JobRequest
 from ..inputs.selection import HostSelection
 from ..plan.facts import Facts
 from ..plan.placement import Placement, hosts_of, place, slots_of
 from ..plan.plan import Plan
 from ..remote.client import AgentClient
-from ..remote.failures import Failure, HostsFailed, fail_on
+from ..remote.failures import HOST_ERRORS, Failure, HostsFailed, fail_on, first_line
 from ..runs.events import HostReplaced, Notice, Outcome, Problem, Resized
 from ..transport.stream import Lost, Unfit
 from . import restarts
 from .attempt.state import State
-from .inspection import describe_hosts, inspect_hosts, ready_hosts
+from .claims import Claims
+from .inspection import check_hosts, describe_hosts
 from .supervisor import Supervisor
 
 # How often a host is dialled during one restart and still trusted with its place.
@@ -31,7 +31,7 @@ Prepare = Callable[[Placement, Mapping[Host, Facts]], Awaitable[Plan]]
 
 
 async def place_first(
-    request: JobRequest, supervisor: Supervisor, on_connected: Callable[[AgentClient], None]
+    request: JobRequest, supervisor: Supervisor, claims: Claims, on_connected: Callable[[AgentClient], None]
 ) -> tuple[Placement, dict[Host, Facts]]:
     """Connect to and check every host."""
     selection = request.selection
@@ -40,6 +40,8 @@ async def place_first(
     describe_hosts(supervisor.agents, facts, request.program)
     fail_unless_enough(selection, failures)
     unready = {host: first_line(error) for host, error in failures}
+    if selection.demand is not None:
+        return await _place_on_free_gpus(supervisor, claims, facts, failures)
     placement = place(selection, facts, ruled_out=unready)
     idle = [host for host in selection.everyone if host not in hosts_of(placement)]
     for host in idle if selection.least is None else ():
@@ -54,9 +56,29 @@ async def place_first(
     return placement, facts
 
 
+async def _place_on_free_gpus(
+    supervisor: Supervisor, claims: Claims, facts: dict[Host, Facts], failures: Sequence[Failure]
+) -> tuple[Placement, dict[Host, Facts]]:
+    agents = supervisor.agents
+    agents.tell(
+        ((host.label, "warning", f"skipped: {first_line(error)}") for host, error in failures), once=True
+    )
+    for host, error in failures:
+        facts.pop(host, None)
+        agents.clients[host].fail(error)
+    placement = await claims.take(facts)
+    if not claims.request.spec.max_restarts:
+        agents.dismiss([host for host in agents.clients if host not in hosts_of(placement)])
+    return placement, facts
+
+
 def fail_unless_enough(selection: HostSelection, failures: Sequence[Failure]) -> None:
     """A job can start without a spare, and an elastic one without any host beyond its least."""
-    if selection.least is None:
+    if selection.demand is not None:
+        # Any one host may have the GPUs, but bad input is never skipped.
+        is_everyone = len(dict(failures)) == len(selection.everyone)
+        fail_on(one for one in failures if is_everyone or not isinstance(one[1], HOST_ERRORS))
+    elif selection.least is None:
         fail_on((host, error) for host, error in failures if host not in selection.spares)
     elif len(selection.everyone) - len(dict(failures)) < selection.least:
         fail_on(failures)
@@ -73,12 +95,14 @@ class Restart:
         self,
         request: JobRequest,
         supervisor: Supervisor,
+        claims: Claims,
         placement: Placement,
         demoted: dict[Host, str],
         barred: dict[Host, str],
     ) -> None:
         self.placement = placement
         self._request = request
+        self._claims = claims
         self._supervisor = supervisor
         self._agents = supervisor.agents
         self._demoted = demoted
@@ -113,7 +137,8 @@ class Restart:
                 self._demoted[host] = "was the culprit twice running"
         self._ruled_out = dict(self._barred)
         while True:
-            await self._move_to(await self._find_placement())
+            find = self._find_free_gpus if self._request.selection.demand else self._find_placement
+            await self._move_to(await find())
             try:
                 plan = await prepare(self.placement, self.facts)
             except HostsFailed as failure:
@@ -143,6 +168,26 @@ class Restart:
                 await self._check(unchecked)
             else:
                 return found
+
+    async def _find_free_gpus(self) -> Placement:
+        """Among the job's own hosts and the others that answer. The rest are dialled only if one of its own fails."""
+        agents, own = self._agents, hosts_of(self.placement)
+        while True:
+            others = [
+                one.host
+                for one in agents.clients.values()
+                if one not in agents.silent and (one.alive or not self._ruled_out.keys().isdisjoint(own))
+            ]
+            hosts = [host for host in dict.fromkeys([*own, *others]) if host not in self._ruled_out]
+            unchecked = [host for host in hosts if host not in self.facts or not agents.clients[host].alive]
+            if not unchecked:
+                break
+            await self._check(unchecked)
+        unusable = [host for host in self._ruled_out if agents.clients[host].alive]
+        # That ends our claims there.
+        await agents.disconnect(unusable)
+        self.facts = {host: self.facts[host] for host in hosts}
+        return await self._claims.take(self.facts, self.placement, self._demoted, {*self._barred, *unusable})
 
     async def _check(self, hosts: list[Host]) -> None:
         # A login that has been tried in this restart is repeated only if it worked and then broke.
@@ -223,9 +268,9 @@ class Restart:
         await self._agents.disconnect(old for old in gone if old in self._ruled_out)
 
     def _why_not(self, host: Host) -> str:
-        return (
-            self._ruled_out.get(host) or self._demoted.get(host) or "is unfit (it has fewer GPUs than before)"
-        )
+        is_shared = self._request.selection.demand is not None
+        shrunk = "has too few free GPUs" if is_shared else "is unfit (it has fewer GPUs than before)"
+        return self._ruled_out.get(host) or self._demoted.get(host) or shrunk
 
     def _too_few(self, found: Sequence[Host]) -> HostsFailed:
         vacated = [host for host in hosts_of(self.placement) if host not in found]
@@ -234,18 +279,3 @@ class Restart:
         why = f"fewer than {least} hosts are ready" if least else "no spare with enough slots is ready"
         cause = f"cannot restart: {why}"
         return HostsFailed(Outcome("lost", 255, problems=problems, cause=cause))
-
-
-async def check_hosts(
-    request: JobRequest, supervisor: Supervisor, hosts: Sequence[Host]
-) -> tuple[dict[Host, Facts], list[Failure]]:
-    clients, failures = await ready_hosts(supervisor, hosts)
-    needs_torch = launcher_of(request.spec).uses_torchrun
-    facts, unfit = await inspect_hosts(
-        supervisor.agents, request, clients, request.program, needs_torch=needs_torch
-    )
-    return facts, failures + unfit
-
-
-def first_line(error: object) -> str:
-    return str(error).partition("\n")[0]

@@ -132,6 +132,20 @@ class OnGpus(unittest.TestCase):
             self.sshlaunch("stop")
         self.assertEqual(job.returncode, 143)
 
+    def test_a_free_gpu_is_taken_and_a_used_one_is_marked(self):
+        """By its name it runs first, while this process has no memory on any GPU."""
+
+        def gpus():
+            return json.loads(self.sshlaunch("gpus", "--json"))["hosts"][0]["gpus"]
+
+        self.train("--gpus", "1")
+        with self.job():
+            first = gpus()[0]
+            self.assertEqual((first["free"], first["run_id"] is None), (False, False))
+            if ON_GPUS:
+                self.assertGreater(first["used_mib"] << 20, HELD)
+            self.sshlaunch("stop", "--all")
+
     def test_out_of_memory(self):
         with self.job() as job:
             (self.folder / "fault").write_text("overfill")
@@ -173,9 +187,7 @@ def main():
 
     if ON_GPUS and not torch.cuda.is_available():
         sys.exit(f"Nothing was tested, as torch {torch.__version__} of {sys.executable} finds no GPU.")
-    print(
-        f"torch {torch.__version__} on {torch.cuda.get_device_name() if ON_GPUS else 'CPUs, as a rehearsal'}"
-    )
+    print(f"torch {torch.__version__} on {'GPUs' if ON_GPUS else 'CPUs, as a rehearsal'}")
     # Under nohup or `&` these start out ignored, which the jobs would inherit.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     signal.signal(signal.SIGHUP, signal.SIG_DFL)

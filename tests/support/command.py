@@ -186,6 +186,7 @@ class Launcher:
             "LANG": "C.UTF-8",
             "TMPDIR": scratch.tmp,
             "XDG_STATE_HOME": scratch.state,
+            "SSHLAUNCH_CLAIMS": scratch.tmp,
         }
         self._cwd, self._scratch = cwd, scratch
 

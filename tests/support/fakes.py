@@ -12,6 +12,7 @@ case "$1" in
 {listing}
 END
 ;;
+--query-gpu=*display_active*) cat {folder}/devices ;;
 --query-gpu=*utilization*) cat <<'END'
 {loads}
 END
@@ -20,7 +21,7 @@ END
 {gpus}
 END
 ;;
---query-compute-apps=*) echo '{apps}' ;;
+--query-compute-apps=*) cat {folder}/programs ;;
 esac
 """
 
@@ -38,16 +39,23 @@ def program(folder, name, text):
 
 
 def nvidia_smi(folder, count, name="NVIDIA H100 80GB HBM3", user_pid=None, first=""):
-    """Returns a host's `env` option, under which it has that many GPUs. The shell text `first` runs first."""
+    """Returns a host's `env` option, under which it has that many GPUs. The shell text `first` runs first.
+
+    What uses the GPUs is in the folder's files `devices` and `programs`, which a test may change.
+    """
     ids = list(map(gpu_id, range(count)))
     text = _SMI.format(
         first=textwrap.dedent(first),
         listing="\n".join(f"GPU {index}: {name} (UUID: {uuid})" for index, uuid in enumerate(ids)),
         gpus="\n".join(f"{uuid}, 0, 81559, 550.54.15, {name}" for uuid in ids),
         loads="\n".join(f"{uuid}, {90 + index}, {1000 + index}, 81559" for index, uuid in enumerate(ids)),
-        apps=f"{ids[0]}, {user_pid}, /usr/bin/python3" if user_pid else "",
+        folder=folder,
     )
-    return program(folder, "nvidia-smi", text)
+    env = program(folder, "nvidia-smi", text)
+    devices = (f"{uuid}, 0, 1, 81559, Disabled, {name}\n" for uuid in ids)
+    (folder / "devices").write_text("".join(devices))
+    (folder / "programs").write_text(f"{ids[0]}, {user_pid}, /usr/bin/python3\n" if user_pid else "")
+    return env
 
 
 def environment(folder, torch=None, built_for="cuda"):

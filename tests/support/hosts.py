@@ -36,6 +36,8 @@ class Host(HostFiles):
         super().__init__(client, name, key_types)
         self.host_key = self.host_keys[0]
         self.sshd_options = lines(sshd_options)
+        # Or hosts would see other tests' claims on stand-in GPUs. The leak check looks there too.
+        self.env["SSHLAUNCH_CLAIMS"] = str(self.tmp)
         self.env.update({name: str(value) for name, value in (env or {}).items()})
         if shell:
             path = self.env["SHELL"] = require_program(shell)

@@ -8,6 +8,7 @@ Every namespace is anonymous, and held by a process that ends when its stdin clo
 machine's own network is never changed, and nothing outlasts even a killed pytest.
 """
 
+import contextlib
 import functools
 import os
 import re
@@ -85,9 +86,10 @@ class NetworkHost(Host):
     def process(self, pid):
         """The psutil.Process that the host itself knows as `pid`."""
         for process in self.processes():
-            status = Path(f"/proc/{process.pid}/status").read_text()
-            if int(status.partition("NSpid:")[2].partition("\n")[0].split()[-1]) == pid:
-                return process
+            with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+                status = Path(f"/proc/{process.pid}/status").read_text()
+                if int(status.partition("NSpid:")[2].partition("\n")[0].split()[-1]) == pid:
+                    return process
         raise LookupError(f"{self.name} has no process {pid}")
 
     def set_speed(self, interface, megabits):

@@ -17,7 +17,7 @@ class Scratch:
 
 @contextlib.contextmanager
 def scratch_in(parent):
-    """Make the folders, and point this process's TMPDIR and XDG_STATE_HOME at them."""
+    """Make the folders, and point this process's temporary files, claims and state at them."""
     # The name is short because the paths of Unix sockets are limited to about 100 bytes.
     folder = Path(tempfile.mkdtemp(prefix="", dir=parent))
     scratch = Scratch(folder, folder / "tmp", folder / "state")
@@ -25,6 +25,7 @@ def scratch_in(parent):
     scratch.state.mkdir()
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TMPDIR", str(scratch.tmp))
+        patch.setenv("SSHLAUNCH_CLAIMS", str(scratch.tmp))
         patch.setattr(tempfile, "tempdir", str(scratch.tmp))
         patch.setenv("XDG_STATE_HOME", str(scratch.state))
         yield scratch
