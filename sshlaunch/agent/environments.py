@@ -25,11 +25,15 @@ _installer: Installer | None = None
 
 
 class Recipe(NamedTuple):
-    """The files by name, their folder within the project, and whether they name other files of the project."""
+    """The files by name, and their folder within the project.
+
+    If they name packages of the project, `local` changes with those. `editables` are the import paths of editable ones.
+    """
 
     files: Mapping[str, str]
     place: str
-    is_relative: bool
+    local: str
+    editables: tuple[str, ...]
 
 
 class Built(NamedTuple):
@@ -48,7 +52,7 @@ def ensure(
 ) -> Built | None:
     """Returns None if the host has no installer at all. `data` is then to be pip, as a zip file.
 
-    Paths in the files start from `folder`. If there are any, `known_as` tells this project from others.
+    Paths in the files start from `folder`. If there are any, `known_as` tells this state of this project from others.
     """
     folder = os.path.abspath(os.path.expanduser(folder))
     base = os.path.realpath(sys.executable), sys.version, os.uname().machine
@@ -61,7 +65,7 @@ def ensure(
         gate = _lock(f"{path}.gate", fcntl.LOCK_EX)
         try:
             if is_new := not os.path.exists(f"{path}/{_READY}"):
-                _build(path, files, folder, {**os.environ, **env}, data or b"")
+                _build(path, files, folder, {**os.environ, **env}, data or b"", bool(known_as))
         except NeedsPip:
             return None
         finally:
@@ -101,16 +105,19 @@ def clean(days: float, remove: bool) -> list[Unused]:
     return found
 
 
-def _build(path: str, files: Mapping[str, str], folder: str, environ: dict[str, str], pip: bytes) -> None:
+def _build(
+    path: str, files: Mapping[str, str], folder: str, environ: dict[str, str], pip: bytes, has_local: bool
+) -> None:
     global _installer
     # An environment holds its own path, so it is built in place. What a build that was cut short has left goes first.
     shutil.rmtree(path, ignore_errors=True)
     _installer = Installer(path, files, folder, environ, pip)
     try:
-        _installer.install()
+        _installer.install(has_local)
         described = _installer.run(f"{path}/bin/python", "-Ic", _DESCRIBE).splitlines()[-1]
     except BaseException:
-        shutil.rmtree(path, ignore_errors=True)
+        for made in (path, f"{path}.project"):
+            shutil.rmtree(made, ignore_errors=True)
         raise
     finally:
         # An index's address in these may hold a password.

@@ -45,13 +45,14 @@ class Installer:
         self._environ["PATH"] = os.pathsep.join([os.path.dirname(sys.executable), *os.get_exec_path(environ)])
         self._environ.update(NO_COLOR="1", PIP_DISABLE_PIP_VERSION_CHECK="1", PIP_ROOT_USER_ACTION="ignore")
 
-    def install(self) -> None:
+    def install(self, has_local: bool) -> None:
         """Raises OSError with the installer's last words, or NeedsPip."""
         # Beside the environment, as /tmp is often too small for torch.
         with tempfile.TemporaryDirectory(prefix="tmp-", dir=self._write_project()) as self._environ["TMPDIR"]:
-            self._install(f"{self._path}.project")
+            # uv would otherwise take a folder's package from its cache, however the code there has changed.
+            self._install(f"{self._path}.project", ["--reinstall"] if has_local else [])
 
-    def _install(self, project: str) -> None:
+    def _install(self, project: str, afresh: list[str]) -> None:
         uv = self._find_uv()
         self.run(sys.executable, "-m", "venv", "--without-pip", self._path)
         lists = ["-r", f"{project}/requirements.txt"]
@@ -73,12 +74,13 @@ class Installer:
                 "--no-install-workspace",
                 "--no-dev",
                 "--compile-bytecode",
+                *afresh,
                 cwd=project,
             )
         else:
             is_project = "pyproject.toml" in self._files
             words = ["-r", "pyproject.toml"] if is_project else lists
-            python = ["--python", f"{self._path}/bin/python", "--compile-bytecode"]
+            python = ["--python", f"{self._path}/bin/python", "--compile-bytecode", *afresh]
             self.run(uv, "pip", "install", *python, *index, *words, cwd=project if is_project else None)
 
     def run(self, *command: str, cwd: str | None = None) -> str:

@@ -8,6 +8,7 @@ import os
 import re
 from typing import NamedTuple, Sequence
 
+from . import snapshots
 from .tree import FILE, FOLDER, LINK, OURS, SPECIAL, Entry, Piece, Tree, describe, portable_target
 
 # A page is what the supervisor holds, and what an interrupted pull loses.
@@ -18,6 +19,8 @@ _tree = Tree("")
 # Paths are relative to the root, which comes first and has the path "".
 _entries: list[Entry] = []
 _cut_short: set[int] = set()
+# The links of a snapshot that stand for a part of the usual folder, by path, with the folder that has that part.
+_linked: dict[str, Tree] = {}
 
 
 class Found(NamedTuple):
@@ -70,7 +73,8 @@ def read(pieces: Sequence[Piece]) -> bytes:
     with _tree.batch():
         for number, offset, length in pieces:
             try:
-                data = _tree.read(_path_of(number), offset, length)
+                tree, path = _source(number)
+                data = tree.read(path, offset, length)
             except FileNotFoundError:
                 data = b""
             if len(data) < length:
@@ -84,17 +88,18 @@ def changed(numbers: Sequence[int]) -> dict[int, str]:
     found = {}
     with _tree.batch():
         for number in numbers:
-            then, now = _entries[number], _tree.look(_path_of(number))
+            tree, path = _source(number)
+            then, now = _entries[number], tree.look(path)
             if now is None or now.kind != FILE or number in _cut_short:
                 found[number] = ""
             elif (now.size, now.mtime_ns) != (then.size, then.mtime_ns):
-                found[number] = _tree.digest(now.path, then.size)
+                found[number] = tree.digest(now.path, then.size)
     return found
 
 
 def digests(numbers: Sequence[int]) -> list[str]:
     with _tree.batch():
-        return [_tree.digest(_path_of(number), _entries[number].size) for number in numbers]
+        return [Tree.digest(*_source(number), _entries[number].size) for number in numbers]
 
 
 def _find_matches(pattern: str, choice: int) -> Found | None:
@@ -111,9 +116,9 @@ def _find_matches(pattern: str, choice: int) -> Found | None:
     folders: dict[str, Entry] = {}
     for path in sorted({os.path.relpath(match, root) for match in matches} - {"."}):
         parents = ["/".join(path.split("/")[:count]) for count in range(1, path.count("/") + 1)]
-        # What lies in a folder that matches is listed with that, and no link is followed.
-        if not any(one in tops or os.path.islink(f"{root}/{one}") for one in parents):
-            with contextlib.suppress(FileNotFoundError):
+        # What lies in a folder that matches is listed with that, and no link of the user's is followed.
+        with contextlib.suppress(FileNotFoundError):
+            if not any(one in tops or _describe(one, f"{root}/{one}", root).kind == LINK for one in parents):
                 tops[path] = _describe(path, f"{root}/{path}", root)
                 folders.update(
                     (one, describe(one, os.stat(f"{root}/{one}"))) for one in parents if one not in folders
@@ -126,8 +131,13 @@ def _find_matches(pattern: str, choice: int) -> Found | None:
     return Found(_root, choice, [], sum(entry.size for entry in _entries), unreadable, True)
 
 
-def _path_of(number: int) -> str:
-    return _entries[number].path or os.path.basename(os.path.realpath(_root))
+def _source(number: int) -> tuple[Tree, str]:
+    path = top = _entries[number].path
+    while _linked and top:
+        if top in _linked:
+            return _linked[top], os.path.basename(top) + path[len(top) :]
+        top = os.path.dirname(top)
+    return _tree, path or os.path.basename(os.path.realpath(_root))
 
 
 def _list(waiting: list[Entry]) -> list[str]:
@@ -161,4 +171,7 @@ def _children(path: str, place: str) -> list[Entry]:
 
 def _describe(path: str, place: str, root: str) -> Entry:
     entry = describe(path, os.lstat(place))
+    if entry.kind == LINK and (target := snapshots.linked_to(place)):
+        _linked[path] = Tree(os.path.dirname(target))
+        entry, place = describe(path, os.lstat(target)), target
     return entry._replace(content=portable_target(place, root)) if entry.kind == LINK else entry

@@ -90,6 +90,13 @@ def link_the_rest(folder: str, shipped: Sequence[Entry]) -> None:
                         os.symlink(f"{usual}/{path}", f"{folder}/{path}")
 
 
+def linked_to(link: str) -> str | None:
+    """The place in the usual folder, if this is one of the links that `link_the_rest` has made."""
+    usual, inside, rest = link.partition(f"/{_PARENT}/")
+    target = f"{usual}/{rest.partition('/')[2]}"
+    return target if inside and os.path.islink(link) and os.readlink(link) == target else None
+
+
 def clean(folders: Sequence[str], remove: bool) -> list[Removable]:
     """Those of these snapshots that are there, and that no run uses."""
     found = []

@@ -42,9 +42,9 @@ def clean_command(values: dict[str, Any], words: list[str]) -> int:
     with contextlib.ExitStack() as cleanup:
         groups = [] if values.get("only_here") else list(_by_login(old))
         sites = [_Site(group, wanted, days, cleanup) for group in groups]
-        lines = [line for site in sites for line in site.clean(remove=False)]
+        lines = list(dict.fromkeys(line for site in sites for line in site.clean(remove=False)))
         old = [run for run in old if not any(site.is_unfinished(run) for site in sites)]
-        lines += [f"run {run.folder.run_id} ({amount(_size(run))}): {run.record['program']}" for run in old]
+        lines += [_describe(run) for run in old]
         print("\n".join(map(printable, lines)) or f"Nothing is older than {days:g} days.", flush=True)
         if lines and not values.get("yes"):
             answer = Prompter(contextlib.nullcontext).confirm("Remove these?")
@@ -162,6 +162,11 @@ def _paths_of(run: StoredRun) -> list[Path]:
     tops = [run.folder.path, copies_folder() / run.folder.run_id]
     found = [path for top in tops for path in top.rglob("*") if _OURS.fullmatch(str(path.relative_to(top)))]
     return [*sorted(found, reverse=True), *tops, index_folder() / run.folder.run_id, run.folder.control]
+
+
+def _describe(run: StoredRun) -> str:
+    name = f" {run.record['name']}" if run.record.get("name") else ""
+    return f"run {run.folder.run_id}{name} ({amount(_size(run))}): {run.record['program']}"
 
 
 def _size(run: StoredRun) -> int:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import datetime
+import itertools
 import os
 import re
 import sys
@@ -12,10 +14,10 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import InputError
-from ..inputs.request import read_job
+from ..inputs.request import Note, read_job
 from ..inputs.secrets import HIDDEN
 from ..inputs.settings import from_folder, put, with_settings
-from ..inputs.spec import JobSpec
+from ..inputs.spec import JobSpec, as_tuple
 from ..runs.origin import is_hidden
 from ..textfile import printable
 from .commands import Modes, launch_job
@@ -50,20 +52,24 @@ def rerun_command(values: dict[str, Any], words: list[str]) -> int:
     options, needs = _options(record["options"], given)
     split = len(record["args"]) - record["own_args"]
     expanded, own = record["args"][:split], record["args"][split:]
+    kept = None
     if given.keys() & {"hparams", "hparams_style"} or (options.get("hparams") and is_hidden(expanded)):
         expanded = []
     elif options.get("hparams_style") != "file":
         # As they were, whatever has become of their files.
-        options["hparams"] = None
-    needs += [f"-- {name} VALUE" for name in _secret_names([*expanded, *own]) if not _is_among(name, more)]
+        kept, options["hparams"] = options.get("hparams"), None
+    (expanded, lacking), (own, lacking_too) = _with_secrets(expanded, more), _with_secrets(own, more)
+    needs += ["--", *lacking, *lacking_too] if lacking or lacking_too else []
     if needs:
         raise InputError(
-            f"run {record['run_id']} had secrets, which were not stored. Give them again: {printable(' '.join(needs))}"
+            f"run {record['run_id']} had values that were not stored, as they may be secrets. "
+            f"Give them again: {printable(' '.join(needs))}"
         )
-    paras = _without_secrets(expanded)
-    request = read_job(
-        JobSpec(record["program"], [*_without_secrets(own), *more], training_paras=paras, **options)
-    )
+    request = read_job(JobSpec(record["program"], [*own, *more], training_paras=expanded, **options))
+    notes: list[Note] = [("warning", text) for text in _changed_files(request.spec, record, given)]
+    # The files stay on record, for a later rerun in another style.
+    spec = request.spec.replace(hparams=kept) if kept else request.spec
+    request = dataclasses.replace(request, spec=spec, notes=(*request.notes, *notes))
     if not given.keys() & {"sync", "snapshot", "workdir"}:
         request = dataclasses.replace(request, snapshots=snapshots)
     if not request.spec.quiet:
@@ -89,7 +95,7 @@ def _options(recorded: Mapping[str, Any], given: Mapping[str, Any]) -> tuple[dic
             names = [entry.partition("=")[0] for entry in recorded[key] if is_hidden(entry)]
             options[key] = [entry for entry in recorded[key] if not is_hidden(entry)]
             options[key] += [settings[name] for name in names if name in settings]
-            needs += [f"--env {name}" for name in names if name not in again and name not in settings]
+            needs += [f"--env {name}[=VALUE]" for name in names if name not in again and name not in settings]
         else:
             options[key] = from_file.get(key)
             option = JobSpec.options()[key]
@@ -99,21 +105,43 @@ def _options(recorded: Mapping[str, Any], given: Mapping[str, Any]) -> tuple[dic
     return options, needs
 
 
-def _secret_names(words: Sequence[str]) -> Iterator[str]:
-    """What stands before each secret: its option, or the start of its word."""
-    for before, word in zip(["", *words], words, strict=False):
-        if is_hidden(word) and not (word == before == HIDDEN):
-            yield (before if word == HIDDEN else word.partition(HIDDEN)[0]).rstrip("=")
+def _changed_files(spec: JobSpec, record: Mapping[str, Any], given: Mapping[str, Any]) -> Iterator[str]:
+    began = datetime.datetime.fromisoformat(record["started"]).timestamp()
+    files = {"deps": [spec.deps], "hparams": as_tuple(spec.hparams), "env_file": as_tuple(spec.env_file)}
+    for path in (path for key in files if key not in given for path in files[key] if isinstance(path, str)):
+        with contextlib.suppress(OSError):
+            if os.stat(os.path.expanduser(path)).st_mtime > began:
+                yield f"{printable(path)} has changed since run {record['run_id']}, and is read as it is now"
 
 
-def _is_among(name: str, words: Sequence[str]) -> bool:
-    return any(word.startswith(name) for word in words)
+def _with_secrets(stored: Sequence[str], more: list[str]) -> tuple[list[str], list[str]]:
+    """The words, with each secret taken out of `more` and put in its place. Also how to give those that it lacks."""
+    words: list[str] = []
+    lacking: list[str] = []
+    for is_secret, group in itertools.groupby(stored, is_hidden):
+        hidden = list(group)
+        if not is_secret:
+            words += hidden
+            continue
+        # With their option, which tells them from the words that are to be added.
+        has_option = bool(words) and words[-1].startswith("-") and not hidden[0].startswith("-")
+        wanted = [words.pop(), *hidden] if has_option else hidden
+        found = _take(wanted, more)
+        words += found or wanted
+        lacking += [] if found else [word.replace(HIDDEN, "VALUE") for word in wanted]
+    return words, lacking
 
 
-def _without_secrets(words: Sequence[str]) -> list[str]:
-    following = [*words[1:], ""]
-    return [
-        word
-        for word, after in zip(words, following, strict=False)
-        if not is_hidden(word) and not (after == HIDDEN and re.match(r"-+\w", word))
-    ]
+def _take(wanted: list[str], more: list[str]) -> list[str] | None:
+    """`--key=VALUE` and `--key VALUE` stand for each other."""
+
+    def joined(words: list[str]) -> str:
+        return re.sub("^(-[^\0=]+)\0", r"\1=", "\0".join(words))
+
+    pattern = "[^\0]*".join(map(re.escape, joined(wanted).split(HIDDEN)))
+    for start, length in itertools.product(range(len(more)), (len(wanted), len(wanted) + 1, len(wanted) - 1)):
+        found = more[start : start + length]
+        if found and re.fullmatch(pattern, joined(found)):
+            del more[start : start + length]
+            return found
+    return None

@@ -6,6 +6,7 @@ import contextlib
 import math
 import os
 import secrets
+import shlex
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TypeVar
@@ -14,6 +15,7 @@ from ..agent import snapshots
 from ..agent import sync as theirs
 from ..agent.tree import OURS, Entry, Piece, Tree
 from ..agent.wire import CHUNK
+from ..inputs.spec import CommandSpec
 from ..remote.client import AgentClient
 from ..remote.failures import Failure
 from ..remote.group import CALL_LIMIT, AgentGroup
@@ -41,7 +43,13 @@ async def sync_project(
         if not delivery.in_use:
             return failures
         text = f"a run that is still alive uses the copy, and this one would change {delivery.in_use}"
-        agents.emit(Notice("info", printable(f"{text}. It gets a snapshot instead")))
+        text = printable(f"{text}. It gets a snapshot instead")
+        if isinstance(request.spec, CommandSpec):
+            copy = request.folder_on(clients[0].host)
+            cure = f"To add or remove files in the copy itself, use --no-sync --workdir {shlex.quote(copy)}"
+            agents.emit(Notice("warning", f"{text}. {printable(cure)}"))
+        else:
+            agents.emit(Notice("info", text))
         clients = [one for one in clients if one not in shipment.served and one.host not in dict(failures)]
 
     async def place(client: AgentClient) -> None:

@@ -10,14 +10,11 @@ from pathlib import Path
 from ..agent.environments import Recipe
 from ..errors import InputError
 from ..textfile import MIB, read_text
+from . import local_packages
 from .settings import read_toml
 
 _INCLUDE = re.compile(r"\s*(?:(-r|--requirement)|-c|--constraint)[\s=]*(?!\w+://)(\S.*?)\s*(\s#.*)?")
-# A path that is not absolute, which each host finds in its own working folder.
-_RELATIVE = re.compile(
-    r"""(?m)^\s*((-e|--editable|-f|--find-links)[\s=]*(?!/|\S+://)[^\s=]|\.|[\w.-]+/)|file:(?!/)"""
-    r"""|\b(path|editable|directory|registry|find-links|url) *= *\[?\s*"(?!/|\."|\S+://)"""
-)
+_LINKS = re.compile(r"(?:-f|--find-links)[\s=]*([^/].*)")
 _MOST_FILES = 100
 
 
@@ -25,14 +22,15 @@ def read_recipe(name: str, project: str) -> Recipe:
     path = Path(os.path.expanduser(name))
     place = os.path.relpath(path.parent, project)
     files: dict[str, str]
-    if path.suffix not in (".toml", ".lock"):
-        lines = list(_lines(path, "requirements.txt", []))
+    suffix = path.suffix.lower()
+    if suffix not in (".toml", ".lock"):
+        lines = list(_lines(path, "requirements.txt", [], project))
         files = {"requirements.txt": "", "constraints.txt": ""}
         files = {file: "".join(f"{line}\n" for into, line in lines if into == file) for file in files}
         place = "."
     else:
         source = read_text(
-            path if path.suffix == ".toml" else path.with_name("pyproject.toml"), kind="file", limit=MIB
+            path if suffix == ".toml" else path.with_name("pyproject.toml"), kind="file", limit=MIB
         )
         table = read_toml(source).get("project")
         wanted = table.get("dependencies", []) if isinstance(table, dict) else None
@@ -41,7 +39,7 @@ def read_recipe(name: str, project: str) -> Recipe:
                 f"--deps: {source.name} lists no dependencies in [project]. Name a requirements file"
             )
         files = {"pyproject.toml": source.text}
-        if path.suffix == ".lock":
+        if suffix == ".lock":
             lock = read_text(path, kind="lock file", limit=16 * MIB)
             if not re.match(r"version = \d", lock.text):
                 raise InputError(
@@ -51,10 +49,12 @@ def read_recipe(name: str, project: str) -> Recipe:
         else:
             # For a host that has only pip.
             files["requirements.txt"] = "".join(f"{line}\n" for line in wanted)
-    return Recipe(files, place, any(map(_RELATIVE.search, files.values())))
+    local = local_packages.named_in(files.values(), os.path.join(project, place))
+    editables = tuple(local_packages.import_root(folder) for folder, is_editable in local if is_editable)
+    return Recipe(files, place, local_packages.fingerprint(local), editables)
 
 
-def _lines(path: Path, into: str, read: list[Path]) -> Iterator[tuple[str, str]]:
+def _lines(path: Path, into: str, read: list[Path], project: str) -> Iterator[tuple[str, str]]:
     """Comments are left out, so that editing one builds nothing anew."""
     read.append(path)
     if len(read) > _MOST_FILES:
@@ -64,10 +64,15 @@ def _lines(path: Path, into: str, read: list[Path]) -> Iterator[tuple[str, str]]
     source = read_text(path, kind="requirements file", limit=4 * MIB)
     for line in source.text.split("\n"):
         if include := _INCLUDE.fullmatch(line):
-            yield from _lines(path.parent / include[2], into if include[1] else "constraints.txt", read)
+            yield from _lines(
+                path.parent / include[2], into if include[1] else "constraints.txt", read, project
+            )
         elif text := re.split(r"(^|\s)#", line)[0].strip():
             try:
                 source.check_decoded(text)
             except InputError as problem:
                 raise InputError(f"{source.name}: {problem}") from None
+            if (links := _LINKS.fullmatch(text)) and os.path.isdir(path.parent / links[1]):
+                # As pip reads it.
+                text = f"--find-links {os.path.relpath(path.parent / links[1], project)}"
             yield into, text

@@ -12,7 +12,7 @@ from ..textfile import MIB, TextFile, input_error, printable, quoted
 from .jsonc import MAX_DEPTH, MAX_NUMBER_LENGTH, Member, Number, Value
 from .settings import read_toml
 
-# As in JSON. So `010`, `1_000` and `12:30` stay text, and `no` does too, as in YAML 1.2.
+# As in JSON. So `010`, `2024_01` and `12:30` stay text, and `no` does too, as in YAML 1.2.
 _NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?0*[0-9]{1,3})?")
 _WORDS: dict[str, Value] = {
     **dict.fromkeys(["true", "True", "TRUE"], True),
@@ -113,7 +113,7 @@ def read_yaml_object(source: TextFile) -> list[Member]:
     except yaml.YAMLError as error:
         mark, said = getattr(error, "problem_mark", None), getattr(error, "problem", None)
         raise _at(source, mark.line if mark else 0, printable(str(said or error)[:200])) from None
-    documents = [value for value, _ in stack[0].items]
+    documents = [value for value, _ in stack[0].items] or [{}]
     if len(documents) != 1 or not isinstance(documents[0], dict):
         raise input_error(source.name, "this is not one mapping of keys to values", expected=_YAML)
     return [Member(key, value, source.where(lines.get(key, 1))) for key, value in documents[0].items()]
@@ -123,6 +123,9 @@ def _plain(text: str) -> Value:
     if text in _WORDS:
         return _WORDS[text]
     whole = re.sub(r"^(-?)\.(?=\d)", r"\g<1>0.", text)
+    whole = re.sub(r"^(-?\d+\.)(?=[eE]|$)", r"\g<1>0", whole)
+    if re.fullmatch(r"-?[1-9][0-9]{0,2}(_[0-9]{3})+", whole):
+        whole = whole.replace("_", "")
     return Number(whole) if len(text) <= MAX_NUMBER_LENGTH and _NUMBER.fullmatch(whole) else text
 
 

@@ -99,22 +99,25 @@ def read_request(spec: _S, more_env_files: tuple[str, ...] = ()) -> Request[_S]:
     sampling = isinstance(spec, JobSpec) and (
         os.environ.get("SSHLAUNCH_WATCH") != "0" or bool(spec.stall_timeout)
     )
-    if spec.ships:
-        layers = in_project(layers, folder)
     recipe = read_recipe(str(spec.deps), folder) if spec.deps else None
+    if spec.ships:
+        layers = in_project(layers, folder, recipe.editables if recipe else ())
     return Request(
         spec, selection, folder, copy_folder(folder), layers, tuple(notes), sampling, recipe=recipe
     )
 
 
-def in_project(layers: variables.Layers, folder: str) -> variables.Layers:
-    """For a run that works in a copy of that folder. A src/ layout is imported from the copy too."""
+def in_project(layers: variables.Layers, folder: str, editables: Sequence[str]) -> variables.Layers:
+    """For a run that works in a copy of that folder. A src/ layout and editable packages are imported from it too."""
     source = os.path.join(folder, "src")
     has_packages = glob.glob(f"{glob.escape(source)}/*/__init__.py") and not os.path.exists(
         f"{source}/__init__.py"
     )
     names = tuple(dict.fromkeys([folder, os.path.realpath(folder)]))
-    return dataclasses.replace(layers, project=names, has_src=bool(has_packages))
+    roots = [source] * bool(has_packages) + [
+        root for root in editables if f"{root}/".startswith(f"{folder}/")
+    ]
+    return dataclasses.replace(layers, project=names, import_roots=tuple(roots))
 
 
 def read_job(spec: JobSpec, script_source: str | None = None) -> JobRequest:

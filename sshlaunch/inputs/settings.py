@@ -24,6 +24,10 @@ SWITCHES = ("detach", "json", "dry_run", "merge")
 _RIVALS = {"hostfile": "hosts", "hosts": "hostfile"}
 
 
+class _Float(str):
+    """A number with a fraction or an exponent, as it was typed."""
+
+
 @dataclass(frozen=True)
 class Settings:
     """`origins` says, by keyword, where each value that was not given comes from."""
@@ -76,7 +80,7 @@ def with_settings(
     return Settings({key: value for key, value in values.items() if value is not None}, origins, tuple(notes))
 
 
-def read_toml(source: TextFile, parse_float: Any = str) -> dict[str, Any]:
+def read_toml(source: TextFile, parse_float: Any = _Float) -> dict[str, Any]:
     """By default, a number such as 3.10 stays the text that it is."""
     if sys.version_info >= (3, 11):
         import tomllib
@@ -127,7 +131,7 @@ def _speaks_of_us(path: Path) -> bool:
         text = read_text(path, kind="settings file", limit=MIB).text
     except InputError:
         return False
-    return re.search(r"(?m)^\s*(\[\s*)?tool\.sshlaunch\b", text) is not None
+    return re.search(r"(?m)^\s*(\[\s*)?tool\.sshlaunch\b|^\[tool\][^[]*^sshlaunch\b", text) is not None
 
 
 def _tables(path: Path, given: Mapping[str, Any]) -> Iterator[tuple[str, dict[str, Any]]]:
@@ -165,7 +169,7 @@ def _entries(table: Mapping[str, Any], place: str, folder: Path) -> Iterator[tup
     for key, value in table.items():
         keyword = keywords.get(key.replace("_", "-"))
         if keyword is None:
-            [near] = difflib.get_close_matches(key[:80].lower(), keywords, 1, 0)
+            [near] = difflib.get_close_matches(key[:80].lower(), [*keywords, "profile"], 1, 0)
             raise InputError(f"{place}: there is no setting {quoted(key)}. The nearest is {near}")
         if (first := seen.setdefault(keyword, key)) != key or _RIVALS.get(keyword) in seen:
             raise InputError(
@@ -179,7 +183,7 @@ def _entries(table: Mapping[str, Any], place: str, folder: Path) -> Iterator[tup
             continue
         if keyword in ("env", "ssh_option") and isinstance(value, dict):
             value = {name: str(one).lower() if isinstance(one, bool) else one for name, one in value.items()}
-        value = checked(f"{key} in {place}", check, value)
+        value = checked(f"{key} in {place}", check, _typed(value, float if keyword == "hparams" else str))
         yield key, keyword, from_folder(keyword, value, folder)
 
 
@@ -190,6 +194,15 @@ def from_folder(keyword: str, value: Any, folder: Path) -> Any:
     if keyword not in LOCAL_PATHS or not isinstance(value, str) or (keyword, value) == ("ssh_config", "none"):
         return value
     return str(folder / os.path.expanduser(value))
+
+
+def _typed(value: Any, kind: type) -> Any:
+    """With each _Float as that kind."""
+    if isinstance(value, dict):
+        return {key: _typed(one, kind) for key, one in value.items()}
+    if isinstance(value, list):
+        return [_typed(one, kind) for one in value]
+    return kind(value) if isinstance(value, _Float) else value
 
 
 def _only_false(value: object) -> None:

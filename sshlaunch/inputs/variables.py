@@ -41,9 +41,15 @@ class Layers:
     given: Mapping[str, str]
     # The names of local variables that do not travel, and that ranks may miss.
     missed: tuple[str, ...] = ()
-    # Where the ranks work in a copy of the project: its paths here, and whether its packages are in src/.
+    # Where the ranks work in a copy of the project: its paths here, and those that packages are imported from.
     project: tuple[str, ...] = ()
-    has_src: bool = False
+    import_roots: tuple[str, ...] = ()
+
+    @property
+    def secrets(self) -> list[str]:
+        """The values whose names say so, unless they are as short as `1` or `true`."""
+        pairs = [*self.given.items(), *((name, one.expand({})) for name, one in self.files if one.is_literal)]
+        return [value for name, value in pairs if is_secret_name(name) and len(value) > 5]
 
 
 def read_layers(spec: ClusterSpec, local: Mapping[str, str], more_files: tuple[str, ...] = ()) -> Layers:

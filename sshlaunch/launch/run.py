@@ -75,7 +75,7 @@ class Run:
             self._reporter.emit(notice)
         if job and job.notify:
             title = f"{spec.name or os.path.basename(job.spec.training_script)} ({self.folder.run_id})"
-            self._reporter.notifier = Notifier(job.notify, title, self.folder)
+            self._reporter.notifier = Notifier(job.notify, title, self.folder, job.layers.secrets)
         log_dir = str(self._stored.path) if self._stored else None
         prompter = Prompter(self._console.hush)
         self._supervisor = Supervisor(

@@ -39,11 +39,11 @@ def chosen_environment(
     if host.devices is not None:
         env |= devices.assignment(host.devices, {**info.environ, **env, **dict(host.env)}, vendor)
     env |= dict(host.env)
-    if folder is not None and layers.project and (layers.has_src or "PYTHONPATH" in env):
+    if folder is not None and layers.project and (layers.import_roots or "PYTHONPATH" in env):
         home = info.environ.get("HOME", "~")
         copy = home + folder[1:] if folder.partition("/")[0] == "~" else folder
         entries = [*filter(None, {**info.environ, **env}.get("PYTHONPATH", "").split(":"))]
-        entries += [f"{layers.project[0]}/src"] * layers.has_src
+        entries += layers.import_roots
         moved = (entry if (rest := _within(entry, layers)) is None else copy + rest for entry in entries)
         env["PYTHONPATH"] = ":".join(dict.fromkeys(moved))
     return env

@@ -8,16 +8,17 @@ import os
 import pkgutil
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
-from ..inputs.secrets import stored_arguments
+from ..inputs.secrets import HIDDEN, stored_arguments
 from ..runs.folder import RunFolder
 
 _LONGEST = 3000
 
 
 class Notifier:
-    def __init__(self, urls: Sequence[str], title: str, folder: RunFolder) -> None:
+    def __init__(self, urls: Sequence[str], title: str, folder: RunFolder, secrets: Iterable[str]) -> None:
+        self._secrets = sorted(filter(None, secrets), key=len, reverse=True)
         source = (pkgutil.get_data("sshlaunch.scripts", "notify.py") or b"").decode()
         read, self._fd = os.pipe()
         with open(read, "rb") as theirs:
@@ -41,6 +42,8 @@ class Notifier:
 
     def send(self, text: str) -> None:
         """A report may quote a rank, and goes to somebody else's servers."""
+        for secret in self._secrets:
+            text = text.replace(secret, HIDDEN)
         self._write("\n".join(stored_arguments([line])[0] for line in text[:_LONGEST].split("\n")))
 
     def close(self) -> None:

@@ -64,6 +64,7 @@ class Recorder:
             "killed": [],
             "report": None,
             "attempts": [],
+            "snapshots": {},
         }
 
     def create(self) -> OSError | None:
@@ -121,6 +122,10 @@ class Recorder:
             self.log("attempt_ended", attempt=attempt["attempt"], **_verdict(event.outcome))
         elif isinstance(event, events.PlainEvent):
             self.log(re.sub("(?<=.)(?=[A-Z])", "_", type(event).__name__).lower(), **vars(event))
+        if isinstance(event, events.SnapshotUsed):
+            # Of a run on another host, only the record is kept here.
+            self._record["snapshots"][event.host] = event.folder
+            self._save()
 
     def close(self, outcome: events.Outcome, report: str) -> None:
         self.log("run_ended", **_verdict(outcome))

@@ -71,7 +71,7 @@ class StoredRun:
     @property
     def snapshots(self) -> dict[str, str]:
         """By host."""
-        return {event["host"]: event["folder"] for event in self.events("snapshot_used")}
+        return dict(self.record.get("snapshots", {}))
 
     def events(self, kind: str) -> list[dict[str, Any]]:
         """Those of one kind. A full disk may have cut the last line short."""

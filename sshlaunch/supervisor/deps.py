@@ -41,7 +41,7 @@ async def build_environments(agents: AgentGroup, clients: Sequence[AgentClient])
                 files=recipe.files,
                 folder=os.path.join(agents.folder_on(client.host), recipe.place),
                 # Not the folder of a snapshot, which would make a new environment for each run.
-                known_as=request.folder_on(client.host) if recipe.is_relative else "",
+                known_as=recipe.local and f"{request.folder_on(client.host)} {recipe.local}",
                 env=chosen_environment(request.layers, client.host, client.info),
                 data=pip,
             )

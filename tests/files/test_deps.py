@@ -152,6 +152,61 @@ def test_clean_removes_an_environment_only_while_nothing_uses_it(
     assert str(environment) in launch.run(*clean).out and not environment.exists()
 
 
+# Builds the one module beside it, with nothing to download.
+BACKEND = """
+import os, zipfile
+def build(folder, name, text):
+    with zipfile.ZipFile(f"{folder}/own-1-py3-none-any.whl", "w") as wheel:
+        wheel.writestr(name, text)
+        wheel.writestr("own-1.dist-info/METADATA", "Metadata-Version: 2.1\\nName: own\\nVersion: 1\\n")
+        wheel.writestr("own-1.dist-info/WHEEL", "Wheel-Version: 1.0\\nRoot-Is-Purelib: true\\nTag: py3-none-any\\n")
+        wheel.writestr("own-1.dist-info/RECORD", "")
+    return "own-1-py3-none-any.whl"
+def build_wheel(folder, *_, **__):
+    return build(folder, "own.py", open("own.py").read())
+def build_editable(folder, *_, **__):
+    return build(folder, "own.pth", os.getcwd())
+"""
+
+
+@pytest.mark.parametrize("line", ["./lib", "-e ./lib"])
+def test_a_package_of_the_project_is_never_out_of_date(make_cluster, host_env, job, project, line):
+    hosts = make_cluster(1, **host_env())
+    system = '[build-system]\nrequires = []\nbuild-backend = "backend"\nbackend-path = ["."]\n'
+    project.write(
+        {"lib/backend.py": BACKEND, "lib/pyproject.toml": system, "r.txt": line, "train.py": "import own"}
+    )
+    for version in "12":
+        project.write({"lib/own.py": f"print({version})"})
+        run = job(hosts, "r.txt", "--snapshot").wait()
+        assert lines_of(run, 0) == [version]
+    assert ("built" in run.err) == (line == "./lib")
+
+
+def test_what_a_recipe_takes_from_the_project(project):
+    def recipe(name="in/r.txt"):
+        return read_recipe(project / name, str(project.path))
+
+    project.write(
+        {"in/r.txt": "-f ../wheels\napple", "wheels/a.whl": "1", "plain.txt": "apple>=1.0\n-f https://x/y"}
+    )
+    before = recipe()
+    assert (
+        before.files["requirements.txt"] == "--find-links wheels\napple\n" and recipe("plain.txt").local == ""
+    )
+    project.write({"wheels/a.whl": "1", "wheels/notes": ""})
+    assert recipe() == before
+    project.write({"wheels/a.whl": "2"})
+    assert recipe() != before
+    project.write(
+        {
+            "P.TOML": PYPROJECT + '[tool.uv.sources]\nown = { path = "lib", editable = true }',
+            "lib/src/o.py": "",
+        }
+    )
+    assert recipe("P.TOML").editables == (f"{project.path}/lib/src",)
+
+
 @pytest.mark.integration
 @pytest.mark.parametrize("can_fetch_uv", [False, True])
 def test_a_host_with_only_debians_python_needs_neither_pip_nor_uv(

@@ -12,6 +12,9 @@ import pytest
 from support import require_program
 from support.scripts import DIRECT, REPORT, lines_of, ready, reports
 
+from sshlaunch.cli.rerun import _with_secrets
+from sshlaunch.inputs.secrets import stored_arguments
+
 LATE = """
 import os, time
 print("ready", os.getpid())
@@ -157,7 +160,9 @@ def test_rerun_repeats_options_and_arguments_from_anywhere_and_asks_for_secrets(
     assert not re.search("s3cret|in-file", (first.folder / "run.json").read_text())
 
     refused = launch.run("rerun", "base")
-    assert refused.returncode == 2 and refused.err.endswith("again: --env HF_TOKEN -- --api-key VALUE\n")
+    assert refused.returncode == 2 and refused.err.endswith(
+        "again: --env HF_TOKEN[=VALUE] -- --api-key VALUE\n"
+    )
     project.write({"h.json": '{"lr": 2}'})
     again = launch(
         "rerun",
@@ -172,7 +177,7 @@ def test_rerun_repeats_options_and_arguments_from_anywhere_and_asks_for_secrets(
         env={"HF_TOKEN": "t"},
     )
     rank, _ = reports(again)
-    assert rank["argv"][1:] == ["--lr", "1", "--n", "1", "--api-key", "k"] and rank["cwd"] == str(
+    assert rank["argv"][1:] == ["--lr", "1", "--api-key", "k", "--n", "1"] and rank["cwd"] == str(
         project.path
     )
     assert [rank["env"][name] for name in ("SEED", "HF_TOKEN", "WANDB_API_KEY")] == ["7", "t", "in-file"]
@@ -185,6 +190,49 @@ def test_rerun_runs_a_snapshots_code_again_unless_told_otherwise(sync, launch, p
     project.write({"train.py": "print('version 2')\n"})
     found = [lines_of(launch.run("rerun", *words), 0) for words in ([], [], [run_id, "--snapshot"])]
     assert found == [["version 1"], ["version 1"], ["version 2"]]
+
+
+def test_rerun_of_a_handed_run_finds_its_snapshot(sync, launch, project):
+    assert sync("--snapshot", "--supervisor", "first").wait().returncode == 0
+    project.write({"train.py": "print('version 2')\n"})
+    assert lines_of(launch.run("rerun"), 0) == ["version 1"]
+
+
+@pytest.mark.parametrize(
+    ("first", "given", "result"),
+    [
+        ("--api-key S data.csv --lr 1", "--api-key T", "needs --api-key VALUE VALUE"),
+        ("--api-key S data.csv --lr 1", "--n 2 --api-key T more.csv", "--api-key T more.csv --lr 1 --n 2"),
+        ("--db sql://u:S@h/db --lr 1", "", "needs --db sql://VALUE@h/db"),
+        ("--db sql://u:S@h/db --lr 1", "--db=sql://u:T@h/db", "--db=sql://u:T@h/db --lr 1"),
+        ("--token=S a=1", "--token T", "--token T a=1"),
+        ("a=1 hf_token=S b=2", "c=3 hf_token=T", "a=1 hf_token=T b=2 c=3"),
+    ],
+)
+def test_a_secret_argument_goes_back_to_its_place(first, given, result):
+    more = given.split()
+    words, lacking = _with_secrets(stored_arguments(first.split()), more)
+    assert " ".join(["needs", *lacking] if lacking else words + more) == result
+
+
+def test_rerun_keeps_the_hparams_files_on_record_and_warns_when_one_has_changed(sync, launch, project):
+    project.write({"train.py": "import sys; print(*sys.argv[1:])", "h.yaml": "lr: 1"})
+    sync("--hparams", "h.yaml").wait()
+    project.write({"h.yaml": "lr: 2"})
+    assert lines_of(launch.run("rerun"), 0) == ["--lr 1"]
+    project.write({"h.yaml": "lr: 3"})
+    anew = launch.run("rerun", "--hparams-style", "hydra")
+    assert lines_of(anew, 0) == ["lr=3"] and "h.yaml has changed since" in anew.err
+
+
+@pytest.mark.parametrize("path", ["**/*.pt", "."])
+def test_pull_finds_what_a_snapshot_run_wrote_through_its_links(sync, launch, project, copy, tmp_path, path):
+    written = {"out/deep/new.pt": "1", "last.pt": "1", "own.pt": "1"}
+    project.write({"train.py": f"[open(name, 'w').write('1') for name in {list(written)}]"})
+    copy.write({"out/deep/old.txt": "", "last.pt": "0"})
+    run_id = sync("--snapshot").wait().record["run_id"]
+    assert launch.run("pull", "--run", run_id, "--merge", path, "got").returncode == 0
+    assert type(copy)(tmp_path / "got").read().items() >= written.items()
 
 
 def age(run, days):

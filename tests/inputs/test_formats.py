@@ -28,6 +28,12 @@ def test_values_stay_as_typed(tmp_path, name, encoding):
     assert json.loads(to_json(load_hparams([tmp_path / name]))) == json.loads(SAME["a.json"])
 
 
+def test_other_spellings_of_numbers_stay_numbers_and_an_empty_file_is_fine(script):
+    path = script("a: 1.e-4\nb: 10_000\nc: 2.\nd: 2024_01", "a.yaml")
+    assert cmd_load_hyperparam(path, style="hydra") == ["a=1.0e-4", "b=10000", "c=2.0", "d='2024_01'"]
+    assert cmd_load_hyperparam(script("# nothing yet", "b.yaml")) == []
+
+
 def test_anchors_merges_quotes_and_plain_tags(script):
     text = """
         base: &base {a: 1, b: .5}

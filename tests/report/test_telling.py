@@ -71,10 +71,16 @@ def test_a_killed_supervisor_is_sent_too(launch, script, service):
     assert wait_for(lambda: service.messages)[0]["message"] == "its supervisor died"
 
 
+def test_the_value_of_a_secret_variable_is_not_sent(launch, script, service):
+    path = script("import os\nraise ValueError('refused: ' + os.environ['MY_TOKEN'])")
+    launch.run(*DIRECT, "--notify", service.url, "--env", "MY_TOKEN=s3cret", path)
+    assert "refused: <hidden>" in wait_for(lambda: service.messages)[0]["message"]
+
+
 def test_a_stall_is_sent(service, tmp_path):
     background = Background()
     reporter = Reporter(Console(Style(), background, quiet=True, verbose=False), None, {}, background, None)
-    reporter.notifier = Notifier([service.url], "gpt", RunFolder(tmp_path))
+    reporter.notifier = Notifier([service.url], "gpt", RunFolder(tmp_path), ())
     reporter.emit(Stalled(0, (0, 2), (1,)))
     reporter.close(Outcome("succeeded", 0), Report("", ""), show=False)
     assert wait_for(lambda: service.messages[1:] and service.messages)[0]["message"].endswith(
