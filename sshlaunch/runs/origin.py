@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import os
+import re
 import subprocess
 from collections.abc import Mapping
 from pathlib import Path
@@ -24,6 +25,7 @@ FOR_LOGINS = [
     "python",
 ]
 _GIT_PATIENCE = 3
+_ASSIGNED = re.compile(r"""(?<![\w-])(\w+)=("[^"]*"|'[^']*'|[^\s;&|]*)""")
 
 
 def describe(request: Request[ClusterSpec]) -> dict[str, Any]:
@@ -75,6 +77,11 @@ def _stored(key: str, value: Any) -> Any:
         name, has_value, text = value.partition("=")
         return f"{name}={shown_environment({name: text})[name]}" if has_value else name
     is_plain = value.isidentifier() if key == "notify" else stored_arguments([value]) == [value]
+    if key in ("setup", "wrap"):
+        # A variable that is set there is no less secret than one that --env sets.
+        is_plain &= not is_hidden(
+            [shown_environment({name: text}) for name, text in _ASSIGNED.findall(value)]
+        )
     return value if is_plain else HIDDEN
 
 

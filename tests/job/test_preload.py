@@ -10,6 +10,7 @@ import socket
 import sys
 
 import pytest
+from support import wait_for
 from support.scripts import DIRECT, FAMILY, REPORT, lines_of, ready, reports, running
 
 WARM = ("--preload", "json")
@@ -211,7 +212,8 @@ def test_nothing_is_left(cluster, launch, script, number):
     assert all(os.getsid(pid) == pid for pid in pids)
     run.send(number)
     assert run.wait().returncode == (130 if number == signal.SIGINT else -number)
-    assert number == signal.SIGKILL or running(cluster) == []
+    # The hosts first wait for a killed supervisor to come back.
+    wait_for(lambda: running(cluster) == [], 30 if number == signal.SIGKILL else 0)
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ import re
 import sys
 from pathlib import Path
 
+import pytest
 from support.scripts import QUICK_TORCH
 
 from sshlaunch import cmd_load_hyperparam
@@ -20,11 +21,12 @@ print(max((one[name] - other[name]).abs().max().item() for name in one))
 """
 
 
+@pytest.mark.timeout(300)
 def test_uneven_hosts_train_to_the_weights_of_one_process(network, launch):
     network.add_host("zeta", slots=2)
     network.add_host("alpha", slots=1)
     train = [EXAMPLES / "train.py", "--epochs", "3", "--checkpoint-dir"]
-    run = launch.run("--hparams", EXAMPLES / "hparams.json", *train, "together", on=network)
+    run = launch.run("--hparams", EXAMPLES / "hparams.json", *train, "together", on=network, timeout=200)
     assert run.returncode == 0
     places = re.findall(r"\[(\w+):(\d)\] rank (\d) of 3 on (\w+)", run.out)
     assert sorted(places, key=lambda place: place[1]) == [

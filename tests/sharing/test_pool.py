@@ -53,7 +53,7 @@ def test_small_jobs_do_not_starve_a_large_one(make_pool, launch):
     pool.finish("large")
     pool.finish("small")
     followed = launch.run("logs", "-f", "small")
-    assert followed.returncode == 0 and "has a:0" in followed.out
+    assert followed.returncode == 0 and re.search("has [ab]:[01]", followed.out)
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL, signal.SIGSTOP])

@@ -59,7 +59,7 @@ def test_a_host_that_goes_silent_between_the_checks_and_the_start_is_lost(
     )
     keeper_and_agent(cluster["zeta"])[1].resume()
     assert (run.returncode, run.record["reason"], run.record["attempts"]) == (255, "lost", [])
-    assert "zeta  silent for 2 s" in run.err
+    assert re.search("zeta +silent for 2 s", run.err)
 
 
 @pytest.mark.parametrize("when", ["before the run", "during an attempt"])
