@@ -13,6 +13,7 @@ import os
 import pwd
 import stat
 import tempfile
+import threading
 import time
 from typing import List, NamedTuple, Optional, Tuple
 
@@ -23,6 +24,8 @@ _LONGEST_LINE = 64 * 1024
 # A place in the queue is passed over once it has not been renewed for this long.
 _FRESH = 10.0
 _PUBLIC = 0o644
+# Runs that share it are in the order of their ids.
+LAST_NUMBER = 1 << 62
 
 
 class Claim(NamedTuple):
@@ -54,20 +57,19 @@ class ClaimFile:
         self._folder = os.environ.get("SSHLAUNCH_CLAIMS") or "/dev/shm"
         self._fd: Optional[int] = None
         self._path = self._problem = ""
-        try:
-            self._fd, self._path = tempfile.mkstemp(prefix=_PREFIX, dir=self._folder)
-            # While nobody else can open it, and so get in first.
-            fcntl.flock(self._fd, fcntl.LOCK_EX)
-            os.fchmod(self._fd, _PUBLIC)
-        except OSError as error:
-            self._problem = self._explain(error)
+        self._lock = threading.RLock()
+        self._create()
 
     def post(self, claim: Claim) -> None:
-        if self._fd is None or self._problem:
-            raise OSError(self._problem)
-        if claim != self.claim:
+        with self._lock:
+            if self._fd is not None and not os.fstat(self._fd).st_nlink:
+                # Its owner has emptied the folder, or systemd has at their last logout.
+                self._create()
+            if self._fd is None or self._problem:
+                raise OSError(self._problem)
             # Appended, so that a reader sees either the old claim or the new one.
-            line = json.dumps(claim._asdict()).encode() + b"\n"
+            is_new = claim != self.claim or not os.fstat(self._fd).st_size
+            line = json.dumps(claim._asdict()).encode() + b"\n" if is_new else b""
             try:
                 while line:
                     line = line[os.write(self._fd, line) :]
@@ -77,17 +79,22 @@ class ClaimFile:
             self.claim = claim
 
     def clear(self) -> None:
-        self.claim = Claim()
-        if self._fd is not None:
-            os.ftruncate(self._fd, 0)
-            os.lseek(self._fd, 0, os.SEEK_SET)
+        with self._lock:
+            self.claim = Claim()
+            if self._fd is not None:
+                os.ftruncate(self._fd, 0)
+                os.lseek(self._fd, 0, os.SEEK_SET)
 
-    def renew(self) -> None:
-        if self._fd is not None and self.claim.wants:
-            os.utime(self._fd)
+    def renew(self, *, with_place: bool) -> None:
+        """Bring the file back if it has been removed, and with `with_place`, keep the place in the queue."""
+        with self._lock, contextlib.suppress(OSError):
+            if self._fd is not None and (self.claim.holds or self.claim.wants):
+                self.post(self.claim)
+                if with_place:
+                    os.utime(self._fd)
 
     def remove(self) -> None:
-        with contextlib.suppress(OSError):
+        with self._lock, contextlib.suppress(OSError):
             self.clear()
             os.unlink(self._path)
 
@@ -101,6 +108,19 @@ class ClaimFile:
             raise OSError(self._explain(error)) from None
         found = (_read(path) for path in paths if os.path.basename(path) != os.path.basename(self._path))
         return sorted((one for one in found if one and (one.holds or one.wants)), key=lambda one: one.turn)
+
+    def _create(self) -> None:
+        removed = self._fd
+        try:
+            self._fd, self._path = tempfile.mkstemp(prefix=_PREFIX, dir=self._folder)
+            if removed is not None:
+                os.close(removed)
+            # While nobody else can open it, and so get in first.
+            fcntl.flock(self._fd, fcntl.LOCK_EX)
+            os.fchmod(self._fd, _PUBLIC)
+            self._problem = ""
+        except OSError as error:
+            self._problem = self._explain(error)
 
     def _explain(self, error: OSError) -> str:
         return (
@@ -148,9 +168,13 @@ def _parse(line: bytes, owner: int) -> Optional[Claim]:
         )
     except (ValueError, TypeError, KeyError, RecursionError):
         return None
-    if not (0 <= claim.number < 1 << 62 and 0 <= claim.gpus < 1 << 32):
-        return None
-    return claim._replace(run_id=claim.run_id[:32], name=claim.name[:64], user=user_name(owner))
+    return claim._replace(
+        run_id=claim.run_id[:32],
+        name=claim.name[:64],
+        number=min(max(claim.number, 0), LAST_NUMBER),
+        gpus=min(max(claim.gpus, 0), 1 << 32),
+        user=user_name(owner),
+    )
 
 
 def user_name(uid: int) -> str:

@@ -205,8 +205,7 @@ class Agent:
             # Nobody would clean up after us.
             self._keeper = os.getppid()
             self._loop.soon(self._on_end_signal)
-        if not self._uplink.is_out_of_touch:
-            self._claims.renew()
+        self._claims.renew(with_place=not self._uplink.is_out_of_touch)
         now, lease = time.monotonic(), self._lease
         waits = stuck.longer_than(protocol.warning_time(self._uplink.lost_timeout))
         return protocol.Beat(waits, stamp=now, leased=lease.attempt if lease and lease.promise(now) else None)

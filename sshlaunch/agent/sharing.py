@@ -15,8 +15,9 @@ from .gpus import Device
 
 # Between two looks at the claims, at the front of the queue and at most. Each place further back adds _STEP.
 _PAUSE, _STEP, _LONG_PAUSE = 0.2, 0.1, 5.0
-# Between two questions to the driver, while nothing else suggests a change.
-_DRIVER_PAUSE = 30.0
+# Between two questions to the driver: after a change, as memory is freed with a delay, and once all is quiet.
+_SHORT_DRIVER_PAUSE, _DRIVER_PAUSE = 0.5, 30.0
+_DRIVER_TRIES = 3
 # So that nobody's files can make a reply too long to send.
 _MOST_SENT = 4 << 20
 
@@ -40,7 +41,7 @@ class Sharing:
         self._environ: dict[str, str] = {}
         self._vendor: str | None = None
         self._gpus: tuple[Device, ...] = ()
-        self._measured_at = 0.0
+        self._measured_at = self._changed_at = 0.0
         # The programs on the GPUs whose processes we can see.
         self._pids: list[int] = []
         self._superseded = threading.Event()
@@ -50,17 +51,10 @@ class Sharing:
 
     def measure(self, env: Mapping[str, str], vendor: str | None) -> None:
         """Ask the driver. Raises OSError."""
-        environ, gpus = {**os.environ, **env}, []
-        if vendor is not None:
-            gpus = nvidia.devices(environ) if vendor == "nvidia" else amd.devices(environ)
-            if not gpus:
-                raise OSError("its driver does not tell what uses its GPUs. Try `sshlaunch check`")
-        self._environ, self._vendor, self._gpus, self._measured_at = (
-            environ,
-            vendor,
-            tuple(gpus),
-            time.monotonic(),
-        )
+        environ = {**os.environ, **env}
+        gpus = _ask_driver(vendor, environ) if vendor else ()
+        self._environ, self._vendor, self._gpus = environ, vendor, gpus
+        self._measured_at = time.monotonic()
         self._pids = [one["pid"] for gpu in gpus for one in gpu.processes if _exists(one["pid"])]
 
     def post(self, claim: Claim) -> None:
@@ -92,7 +86,7 @@ class Sharing:
         """Returns once the view's digest is another, or once this call is no longer the latest."""
         self._superseded.set()
         superseded = self._superseded = threading.Event()
-        mine = self._file.claim
+        mine, self._changed_at = self._file.claim, time.monotonic()
         while True:
             view = self.look()
             place = sum(one.turn < mine.turn and set(mine.wants) <= set(one.wants) for one in view.claims)
@@ -107,8 +101,20 @@ class Sharing:
         held = {key for one in view.claims for key in one.holds}
         if not any(gpu.busy and gpu.key not in held for gpu in view.gpus):
             return False
-        age = time.monotonic() - self._measured_at
-        return age > _DRIVER_PAUSE or not all(map(_exists, self._pids))
+        if not all(map(_exists, self._pids)):
+            self._changed_at = time.monotonic()
+            return True
+        pause = min(_DRIVER_PAUSE, max(_SHORT_DRIVER_PAUSE, self._measured_at - self._changed_at))
+        return time.monotonic() - self._measured_at > pause
+
+
+def _ask_driver(vendor: str, environ: dict[str, str]) -> tuple[Device, ...]:
+    """Its tools fail now and then on a busy host, which must not cost a run that host."""
+    for tried in range(_DRIVER_TRIES):
+        time.sleep(tried * _SHORT_DRIVER_PAUSE)
+        if gpus := nvidia.devices(environ) if vendor == "nvidia" else amd.devices(environ):
+            return tuple(gpus)
+    raise OSError("its driver does not tell what uses its GPUs. Try `sshlaunch check`")
 
 
 def _exists(pid: int) -> bool:

@@ -190,7 +190,9 @@ class JobOptions(GroupSpec):
     def _check_together(self) -> None:
         super()._check_together()
         if self.wait and not self.gpus:
-            raise InputError("--wait queues up for free GPUs, and must know how many. Add --gpus N")
+            raise InputError(
+                f"{self.spelled['wait']} queues up for free GPUs, and must know how many. Add --gpus N, or --no-wait"
+            )
         if self.no_ssh and self.node_rank is None:
             raise InputError("--no-ssh starts only this node, and must know which that is. Add --node-rank N")
         if self.preload and self.no_python:

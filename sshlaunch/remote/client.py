@@ -7,7 +7,7 @@ import itertools
 import math
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from typing import Any, Concatenate, ParamSpec, TypeVar, overload
 
 from ..agent import codec, health, protocol
@@ -81,8 +81,12 @@ class AgentClient:
         return self._info
 
     @property
+    def has_started(self) -> bool:
+        return self._info is not None
+
+    @property
     def alive(self) -> bool:
-        return self._info is not None and self.failure is None
+        return self.has_started and self.failure is None
 
     @property
     def throttled(self) -> bool:
@@ -154,9 +158,12 @@ class AgentClient:
         if was_alive:
             self._on_news(self, ConnectionLost(self.label, str(failure)))
 
-    async def close(self, patience: float, *, call_again: bool) -> None:
-        self._retire(Lost("the connection was closed"))
-        await self._connection.close(protocol.Bye(call_again), patience)
+    def close(
+        self, patience: float, *, call_again: bool, why: SshlaunchError | None = None
+    ) -> Coroutine[None, None, None]:
+        """It is no longer alive from this moment. What is returned tells the agent so."""
+        self._retire(why or Lost("the connection was closed"))
+        return self._connection.close(protocol.Bye(call_again), patience)
 
     def _on_first_login(self, failure: SshlaunchError | None) -> None:
         if failure is not None:

@@ -21,7 +21,7 @@ from ..textfile import printable
 from ..transport.prompts import Prompter
 from ..transport.stream import Lost, Offline, Unfit
 from .client import AgentClient, News
-from .failures import HOST_ERRORS, Failure, fail_on
+from .failures import HOST_ERRORS, Failure, fail_on, first_line
 from .listener import Listener
 from .logins import Logins
 
@@ -198,6 +198,17 @@ class AgentGroup:
         """The run has no more use for these. Nobody waits for their agents to end."""
         for client in [self.clients.pop(host) for host in hosts]:
             self._leaving.append(self.background.task("dismiss", client.close(2, call_again=False)))
+
+    def skip(self, failures: Iterable[Failure]) -> None:
+        """Warn of these hosts, and end their agents, so that what those have claimed is free at once."""
+        failures = list(failures)
+        self.tell(
+            ((host.label, "warning", f"skipped: {first_line(why)}") for host, why in failures), once=True
+        )
+        for host, why in failures:
+            if self.clients[host].alive:
+                bye = self.clients[host].close(2, call_again=True, why=why)
+                self._leaving.append(self.background.task("dismiss", bye))
 
     async def close(self, patience: float) -> None:
         self._beats.cancel()

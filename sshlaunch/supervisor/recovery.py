@@ -60,12 +60,9 @@ async def _place_on_free_gpus(
     supervisor: Supervisor, claims: Claims, facts: dict[Host, Facts], failures: Sequence[Failure]
 ) -> tuple[Placement, dict[Host, Facts]]:
     agents = supervisor.agents
-    agents.tell(
-        ((host.label, "warning", f"skipped: {first_line(error)}") for host, error in failures), once=True
-    )
-    for host, error in failures:
+    agents.skip(failures)
+    for host, _ in failures:
         facts.pop(host, None)
-        agents.clients[host].fail(error)
     placement = await claims.take(facts)
     if not claims.request.spec.max_restarts:
         agents.dismiss([host for host in agents.clients if host not in hosts_of(placement)])

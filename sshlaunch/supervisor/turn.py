@@ -10,7 +10,7 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping
 
-from ..agent.claims import Claim
+from ..agent.claims import LAST_NUMBER, Claim
 from ..agent.serve import Agent
 from ..agent.sharing import View
 from ..diagnosis.shortage import too_few
@@ -48,6 +48,7 @@ class Turn:
         self._request, self._supervisor, self._agents = request, supervisor, supervisor.agents
         self._demand, self._facts, self._held = demand, facts, held
         self._pool = [host for host in request.selection.everyone if host not in barred]
+        self._were_sound = set(facts)
         self._ticket = Claim()
         self._views: dict[AgentClient, View] = {}
         self._posted: dict[AgentClient, Claim] = {}
@@ -61,7 +62,7 @@ class Turn:
             await self._measure(self._agents.of(self._facts))
             if not is_restart:
                 numbers = [claim.number for view in self._views.values() for claim in view.claims]
-                self._ticket = self._ticket._replace(number=max(numbers, default=0) + 1)
+                self._ticket = self._ticket._replace(number=min(max(numbers, default=0) + 1, LAST_NUMBER))
             choice = await self._find(demoted) if sharing.of_use(self._demand, self._shares()) else None
             if choice is None:
                 failures = self._agents.failures(self._pool)
@@ -163,11 +164,16 @@ class Turn:
             pause.cancel()
 
     async def _take_in_hosts(self) -> None:
-        """Those that were down or have been lost. A refused login is not tried again and again."""
+        """Those that were down, or have been lost or fallen ill. A refused login is not tried again and again."""
         agents = self._agents
         while True:
             await asyncio.sleep(_LOGIN_PAUSE)
-            away = [host for host, error in agents.failures(self._pool) if isinstance(error, Offline | Lost)]
+            away = [
+                host
+                for host, error in agents.failures(self._pool)
+                if isinstance(error, Offline | Lost)
+                or (host in self._were_sound and agents.clients[host].has_started)
+            ]
             try:
                 with agents.aside():
                     await agents.connect(away)
@@ -176,6 +182,7 @@ class Turn:
                     self._skip(agents.clients[host], error)
                 sound = {host: found for host, found in facts.items() if agents.clients[host].alive}
                 self._facts.update(sound)
+                self._were_sound.update(sound)
                 await self._measure(agents.of(sound))
             finally:
                 # Or one that is half-way through its checks could later pass for sound.
@@ -215,8 +222,7 @@ class Turn:
             self._skip(client, error)
 
     def _skip(self, client: AgentClient, error: SshlaunchError) -> None:
-        """Its agent ends, and with it whatever we have claimed there."""
-        self._agents.tell([(client.label, "warning", f"skipped: {first_line(error)}")], once=True)
         self._views.pop(client, None)
         self._facts.pop(client.host, None)
-        client.fail(error)
+        if self._agents.clients[client.host] is client:
+            self._agents.skip([(client.host, error)])

@@ -6,7 +6,7 @@ import os
 
 import pytest
 
-from sshlaunch.agent.claims import Claim, ClaimFile, user_name
+from sshlaunch.agent.claims import LAST_NUMBER, Claim, ClaimFile, user_name
 
 
 @pytest.fixture
@@ -39,7 +39,9 @@ def test_the_last_claim_counts_and_a_stale_place_in_the_queue_does_not(opened):
     assert one.others() == []
     os.utime(one._fd, (0, 0))
     assert [(claim.holds, claim.wants) for claim in other.others()] == [(("a",), ())]
-    one.renew()
+    one.renew(with_place=False)
+    assert other.others()[0].wants == ()
+    one.renew(with_place=True)
     assert other.others()[0].wants == ("b",)
 
 
@@ -53,7 +55,7 @@ def test_the_last_claim_counts_and_a_stale_place_in_the_queue_does_not(opened):
         b"3\n",
         line()[:-1],
         line(holds="gpu"),
-        line(number=10**40),
+        line(number="1"),
     ],
     ids=range(8),
 )
@@ -69,9 +71,11 @@ def test_a_claim_names_its_owner_and_may_be_huge_or_of_a_later_release(opened, p
     with planted.open("wb", buffering=0) as file:
         planted.chmod(0o644)
         file.seek(1 << 36)
-        file.write(b"\n" + line(user="somebody else", priority=3, name="x" * 999))
+        file.write(b"\n" + line(user="somebody else", priority=3, number=10**40, name="x" * 999))
         fcntl.flock(file, fcntl.LOCK_EX)
-        assert opened().others() == [Claim("run", "x" * 64, ("gpu",), user=user_name(os.getuid()))]
+        assert opened().others() == [
+            Claim("run", "x" * 64, ("gpu",), number=LAST_NUMBER, user=user_name(os.getuid()))
+        ]
     assert opened().others() == [] and not planted.exists()
 
 

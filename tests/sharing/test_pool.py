@@ -1,5 +1,6 @@
 """--gpus, --wait, `gpus` and `stop --all` on real hosts, where slots stand in for GPUs unless nvidia-smi does."""
 
+import fcntl
 import json
 import re
 import signal
@@ -11,6 +12,7 @@ from support import fakes, wait_for
 from support.scripts import DIRECT, REPORT, keeper_and_agent, reports, running
 
 import sshlaunch
+from sshlaunch.agent.claims import Claim
 
 
 def test_jobs_are_packed_and_one_too_many_is_told_who_holds_what(make_pool, launch):
@@ -161,6 +163,80 @@ def test_other_programs_count_and_a_desktop_does_not(make_pool, launch, script, 
     waiting.wait_for("] has ", 4, timeout=20)
     assert pool.gpus_of(waiting, 4) == ["a:0", "a:2", "a:3", "a:4"]
     pool.stop_all()
+
+
+def test_a_claim_outlives_its_file_and_a_strangers_huge_number(make_pool):
+    pool = make_pool({"a": 3})
+    first = pool.holding("first", 1)
+    [claim] = pool.hosts["a"].tmp.glob("sshlaunch-claim-*")
+    odd = json.loads(claim.read_text().splitlines()[-1]) | {"name": "odd", "number": 2**62 - 1}
+    claim.unlink()
+    wait_for(lambda: pool.users() == {"a:0": "first"})
+    with claim.open("w") as file:
+        claim.chmod(0o644)
+        print(json.dumps(Claim()._asdict() | odd), file=file, flush=True)
+        fcntl.flock(file, fcntl.LOCK_EX)
+        for name in ("large", "larger"):
+            pool.waiting(name, 3)
+        assert [one["run_name"] for one in pool.look()["waiting"]] == ["large", "larger"]
+    claim.unlink()
+    pool.stop_all()
+    assert first.returncode == 143 and not list(claim.parent.glob("sshlaunch-claim-*"))
+
+
+def smi_that_fails(folder, count):
+    """It fails to tell what uses the GPUs once after `hiccup` is made, and for as long as `broken` exists."""
+    fail = f'case "$1" in *display_active*) if rm {folder}/hiccup || [ -e {folder}/broken ]; then exit 1; fi; esac'
+    return {"slots": count, "env": fakes.nvidia_smi(folder, count, first=fail)}
+
+
+def test_a_hiccup_of_the_driver_costs_no_host_and_memory_that_is_freed_late_is_seen(make_pool, tmp_path):
+    smi = tmp_path / "smi"
+    pool = make_pool({"a": smi_that_fails(smi, 1)})
+    (smi / "hiccup").touch()
+    first = pool.holding("first", 1, "--max-restarts", 1)
+    (smi / "hiccup").touch()
+    pool.fail("first")
+    assert pool.gpus_of(first, 2) == ["a:0", "a:0"] and not (smi / "hiccup").exists()
+
+    idle = (smi / "devices").read_text()
+    (smi / "devices").write_text(idle.replace(" 1, ", " 9000, "))
+    waiting = pool.waiting("next", 1)
+    pool.finish("first")
+    first.wait()
+    (smi / "hiccup").touch()
+    wait_for(lambda: not (smi / "hiccup").exists(), 20)
+    assert pool.users() == {"a:0": None}
+    (smi / "devices").write_text(idle)
+    waiting.wait_for("] has a:0", timeout=20)
+    assert "skipped" not in first.err + waiting.err
+    pool.stop_all()
+
+
+@pytest.mark.trial
+def test_a_waiting_run_leaves_a_host_while_its_driver_is_broken(make_pool, tmp_path):
+    smi = tmp_path / "smi"
+    pool = make_pool({"a": smi_that_fails(smi, 1)})
+    first = pool.holding("first", 1)
+    waiting = pool.waiting("next", 1)
+    (smi / "broken").touch()
+    pool.finish("first")
+    first.wait()
+    waiting.wait_for("a: skipped")
+    wait_for(lambda: running(pool.hosts["a"]) == [], 5)
+    (smi / "broken").unlink()
+    assert pool.gpus_of(waiting, 1) == ["a:0"]
+    pool.stop_all()
+
+
+def test_settings_for_jobs_neither_narrow_the_view_nor_hide_where_wait_comes_from(
+    make_pool, launch, tmp_path
+):
+    pool = make_pool({"a": 1, "b": 1})
+    (tmp_path / "sshlaunch.toml").write_text("num-nodes = 1\ngpus = 1\nwait = true\n")
+    assert [host["host"] for host in pool.look()["hosts"]] == ["a", "b"]
+    refused = pool.start("plain", "--no-gpus").wait()
+    assert refused.returncode == 2 and re.search("wait in sshlaunch.toml .* or --no-wait", refused.err)
 
 
 def test_a_restart_keeps_its_gpus_with_preload_and_a_snapshot(make_pool, tmp_path):
