@@ -30,32 +30,56 @@ def find_blame(
     `stalled` means that we have seen for ourselves that ranks waited too long.
     """
     words = _last_words(exits, evidence)
-    ended = {rank: said for rank, said in words.items() if not said.signalled}
     late = waits.late_for(evidence)
-    # Whoever has waited long may have waited for a rank that cannot show its recorder.
-    has_mute = any(map(_is_mute, evidence.values()))
-    held_up = set(late) | {
-        rank for rank, found in evidence.items() if has_mute and found.waited >= _LONG_WAIT
-    }
-    victims = {rank for rank, said in words.items() if _is_victim(said, evidence.get(rank), rank in held_up)}
-    # One that was stopped before it could print its error may only have been about to say that a peer was late.
-    raised = [
-        rank
-        for rank, found in evidence.items()
-        if found.raised
-        and rank in words
-        and rank not in ended
-        and (rank not in late or wording.just_raised(words[rank]))
-    ]
-    failed = [rank for rank in (*(r for r in ended if ended[r].returncode), *raised) if rank not in victims]
-    if failed:
+    victims = _victims(words, evidence, late)
+    if failed := [rank for rank in _failed(words, evidence, late) if rank not in victims]:
         return _blame_failure(failed, words, evidence, all_answered=evidence.keys() >= set(ranks))
     if sides := waits.mismatch(evidence):
         is_clear = len(sides[0][0]) > len(sides[1][0])
         return Blame(
             "mismatch", tuple(sorted(rank for side, _ in sides[is_clear:] for rank in side)), is_clear
         )
+    return _blame_absence(ranks, words, evidence, late, victims, stalled=stalled)
 
+
+def _victims(
+    words: Mapping[int, RankExited], evidence: Mapping[int, Evidence], late: Collection[int]
+) -> set[int]:
+    # Whoever has waited long may have waited for a rank that cannot show its recorder.
+    has_mute = any(map(_is_mute, evidence.values()))
+    held_up = set(late) | {
+        rank for rank, found in evidence.items() if has_mute and found.waited >= _LONG_WAIT
+    }
+    return {rank for rank, said in words.items() if _is_victim(said, evidence.get(rank), rank in held_up)}
+
+
+def _failed(
+    words: Mapping[int, RankExited], evidence: Mapping[int, Evidence], late: Collection[int]
+) -> list[int]:
+    """Those that exited badly by themselves, and then those that had raised when we stopped them."""
+    exited = [rank for rank, said in words.items() if said.returncode and not said.signalled]
+    # One that was stopped before it could print its error may only have been about to say that a peer was late.
+    return exited + [
+        rank
+        for rank, found in evidence.items()
+        if found.raised
+        and rank in words
+        and words[rank].signalled
+        and (rank not in late or wording.just_raised(words[rank]))
+    ]
+
+
+def _blame_absence(
+    ranks: Collection[int],
+    words: Mapping[int, RankExited],
+    evidence: Mapping[int, Evidence],
+    late: Mapping[int, frozenset[int]],
+    victims: set[int],
+    *,
+    stalled: bool,
+) -> Blame | None:
+    """Nobody has failed by their own fault, so look for a rank that the others were waiting for."""
+    ended = {rank for rank, said in words.items() if not said.signalled}
     blocked = {rank for rank, found in evidence.items() if found.waiting} - waits.in_passing(evidence)
     waiting = victims | set(late) | blocked
     free = [rank for rank in ranks if rank not in waiting]
