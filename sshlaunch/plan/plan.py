@@ -5,6 +5,7 @@ from __future__ import annotations
 import bisect
 import functools
 import itertools
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -164,12 +165,11 @@ class _Planner:
         return {
             **automatic_for_ranks(slots),
             # torchrun sets it too. It got its prefix in torch 2.2, which warns of the old name.
-            ("" if str(torch).startswith(("1.", "2.0.", "2.1.")) else "TORCH_")
-            + "NCCL_ASYNC_ERROR_HANDLING": "1",
+            "TORCH_" * _is_at_least(torch, (2, 2)) + "NCCL_ASYNC_ERROR_HANDLING": "1",
             **(
-                {}
-                if launcher.uses_torchrun
-                else {"TORCHELASTIC_SIGNALS_TO_HANDLE": "SIGTERM,SIGINT,SIGHUP,SIGQUIT"}
+                {"TORCHELASTIC_SIGNALS_TO_HANDLE": "SIGTERM,SIGINT,SIGHUP,SIGQUIT"}
+                if _is_at_least(torch, (2, 10)) and not launcher.uses_torchrun
+                else {}
             ),
             **({"PYTHONUNBUFFERED": "1"} if spec.no_python else {}),
             **({"NCCL_IB_DISABLE": "0", "NCCL_NET_GDR_LEVEL": "2"} if spec.nccl_info else {}),
@@ -214,3 +214,9 @@ class _Planner:
 
 def _strings(**values: object) -> dict[str, str]:
     return {name: value if isinstance(value, Unknown) else str(value) for name, value in values.items()}
+
+
+def _is_at_least(torch: str | None, version: tuple[int, int]) -> bool:
+    """One that is not known is taken to be new."""
+    found = re.match(r"(\d+)\.(\d+)", torch or "")
+    return found is None or (int(found[1]), int(found[2])) >= version
