@@ -226,7 +226,10 @@ def _explain(error: Exception, settings: Settings, handshake: _Handshake, timeou
 def _close(connection: Any, sock: socket.socket) -> None:
     transport = connection.client.get_transport()
     tcp.shut(sock)
-    connection.client.close()
     if transport is not None and transport.ident is not None:
+        # Before the socket is closed, or the thread could go on to wait for whatever gets its number next.
         transport.join(2)
+        # A login that is cut short would leave the thread of this timer.
+        transport.packetizer.complete_handshake()
+    connection.client.close()
     sock.close()
