@@ -106,6 +106,11 @@ class Difference:
             return True
         if found.kind != entry.kind:
             return False
+        known = self._known.get(entry.path)
+        # The usual case, and worth a short way: it is as we left it, and as it is wanted.
+        if entry.kind == FILE and known == [(*found[:5], entry.content)] and found.mode == entry.mode:
+            self.lasting += known
+            return True
         record = self._record_of(found, trust_times=True)
         if record is None:
             return found.size == entry.size and self._content(found) == entry.content

@@ -111,10 +111,10 @@ class Receiver:
             raise ValueError("it is no list of files")
         if entry.path and not is_below(entry.path):
             raise ValueError(f"the name '{entry.path[:120]}' leads out of {self.folder}")
-        parts = [part for part in (self._name, *entry.path.split("/")) if part]
-        if any(part.startswith(OURS) for part in parts) or not (parts or entry.kind == FOLDER):
+        path = "".join(f"/{part}" for part in (self._name, entry.path) if part)
+        if f"/{OURS}" in path or not (path or entry.kind == FOLDER):
             raise ValueError(f"the name '{entry.path[:120]}' is not one that a file may have")
-        return Entry("/".join([self._label, *parts]), *entry[1:])
+        return Entry(self._label + path, *entry[1:])
 
 
 def _stamp(entry: Entry) -> tuple[str, int, int]:

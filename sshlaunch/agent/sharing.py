@@ -14,7 +14,7 @@ from .claims import Claim, ClaimFile
 from .gpus import Device
 
 # Between two looks at the claims, at the front of the queue and at most. Each place further back adds _STEP.
-_PAUSE, _STEP, _LONG_PAUSE = 0.2, 0.1, 5.0
+_PAUSE, _STEP, _LONG_PAUSE = 0.5, 0.1, 5.0
 # Between two questions to the driver: after a change, as memory is freed with a delay, and once all is quiet.
 _SHORT_DRIVER_PAUSE, _DRIVER_PAUSE = 0.5, 30.0
 _DRIVER_TRIES = 3

@@ -217,7 +217,7 @@ def shipped(folder: str) -> list[Entry]:
 
 
 def _finish(difference: manifest.Difference, records: list[Entry]) -> Ready:
-    if difference.changes or set(records) != set(difference.records):
+    if difference.changes or (records != difference.records and set(records) != set(difference.records)):
         manifest.save(_visit.tree, records)
     for name in _visit.tree.names(_INCOMING):
         _visit.tree.remove(f"{_INCOMING}/{name}")

@@ -98,14 +98,13 @@ class Tree:
                 del self._batch.folders
 
     def look(self, path: str) -> Entry | None:
-        def look(folder: int, name: str) -> Entry:
-            status = os.stat(name, dir_fd=folder, follow_symlinks=False)
-            return describe(
-                path, status, os.readlink(name, dir_fd=folder) if stat.S_ISLNK(status.st_mode) else ""
-            )
-
         try:
-            return self._at(path, look)
+            status = self._at(path, lambda folder, name: os.lstat(name, dir_fd=folder))
+            if not stat.S_ISLNK(status.st_mode):
+                return describe(path, status)
+            return describe(
+                path, status, self._at(path, lambda folder, name: os.readlink(name, dir_fd=folder))
+            )
         except (FileNotFoundError, NotADirectoryError):
             return None
 

@@ -95,7 +95,7 @@ class Project:
                 elif not stamp or stamp != known_stamp:
                     with self.tree.opened(entry.path) as fd:
                         content = digest(fd, entry.size, self._on_step)
-                self.entries[index] = Entry(*entry[:5], content)
+                self.entries[index] = Entry(*entry[:4], 0, content)
                 cache[entry.path] = (entry.size, stamp, content)
         if cache != self._cache:
             self._save_cache(cache)
@@ -111,8 +111,8 @@ class Project:
             return None
         rules = rules.inside(place)
         entries: list[Entry] = []
+        self._on_step(0)
         for child in children:
-            self._on_step(0)
             inner, before = f"{path}/{child.name}" if path else child.name, len(entries)
             left_out = child.name in _NEVER or child.name.startswith(OURS)
             if not (left_out or rules.ignore(child.path, child.is_dir(follow_symlinks=False))):
@@ -125,13 +125,13 @@ class Project:
 
     def _entries_of(self, path: str, child: os.DirEntry[str], rules: Rules) -> list[Entry]:
         status = child.stat(follow_symlinks=False)
-        entry = Entry(*describe(path, status)[:4], 0, "")
+        entry = describe(path, status)
         if entry.kind == FOLDER:
             inner = self._list(path, rules)
-            return [] if inner is None else [entry, *inner]
+            return [] if inner is None else [entry._replace(mtime_ns=0), *inner]
         if entry.kind == LINK:
             target = portable_target(os.path.join(self._folder, path), self._folder)
-            return [entry._replace(mode=0o777, content=target)]
+            return [entry._replace(mode=0o777, mtime_ns=0, content=target)]
         if entry.kind != FILE or (status.st_dev, status.st_ino) in self._outputs:
             return []
         young = time.time_ns() - status.st_ctime_ns < _YOUNG_NS

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import collections
 import contextlib
 import dataclasses
@@ -98,11 +99,7 @@ class _Pull:
         try:
             try:
                 await on_disk(self._open)
-                start = 0
-                while page := await self._client.call(theirs.page, start=start):
-                    await self._fetch(await on_disk(self.target.admit, page, start, self.spared))
-                    start += len(page)
-                    self._meter.advance(self.target.take_skipped_size(), moved=False)
+                await self._copy_pages()
             finally:
                 await on_disk(self.target.close)
         except OSError as error:
@@ -158,6 +155,19 @@ class _Pull:
         self._meter.total += found.size
         self._is_from_copy = request.spec.ships or self._fell_back
         self._name = "" if found.is_glob else self._name
+
+    async def _copy_pages(self) -> None:
+        """The host packs the next page while we deal with this one."""
+        start, page = 0, await self._client.call(theirs.page, start=0)
+        while page:
+            following = asyncio.ensure_future(self._client.call(theirs.page, start=start + len(page)))
+            try:
+                await self._fetch(await on_disk(self.target.admit, page, start, self.spared))
+                self._meter.advance(self.target.take_skipped_size(), moved=False)
+                start, page = start + len(page), await following
+            finally:
+                following.cancel()
+                await asyncio.gather(following, return_exceptions=True)
 
     async def _fetch(self, wanted: dict[int, Entry]) -> None:
         async def fetch(pieces: list[Piece]) -> None:

@@ -46,8 +46,8 @@ def wait(
     """Pass signals on until a run is over or the time is up. Returns those that stopped it."""
     deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
     with forwarded(deliver) as received:
-        # In slices: a signal that lands on another thread does not wake this one.
-        while not over.wait(max(0, min(0.1, float("inf") if received else deadline - time.monotonic()))):
+        # In slices: the rare signal that lands on another thread does not wake this one.
+        while not over.wait(max(0, min(0.5, float("inf") if received else deadline - time.monotonic()))):
             if time.monotonic() >= deadline and not received:
                 return []
         thread.join()

@@ -18,7 +18,8 @@ from .console import Console
 from .folding import folded
 from .notifier import Notifier
 
-_TICK = 0.1
+# Between two updates of the console: while events come, and once none has for _QUIET seconds.
+_TICK, _SLOW_TICK, _QUIET = 0.1, 1.0, 3.0
 # How long a write may take, once the user wants the run over.
 _DISK_PATIENCE = 3.0
 
@@ -112,17 +113,20 @@ class Reporter:
         self._console.handle(events.Notice("warning", text))
 
     def _run(self) -> None:
-        next_tick = time.monotonic() + _TICK
+        last_event = next_tick = time.monotonic()
         while True:
             with contextlib.suppress(queue.Empty):
                 item = self._queue.get(timeout=max(0, next_tick - time.monotonic()))
                 if item is None:
                     break
                 self._handle(*item)
+                last_event = time.monotonic()
+                next_tick = min(next_tick, last_event + _TICK)
             if time.monotonic() >= next_tick:
                 with self._background.guard("the console"):
                     self._console.tick()
-                next_tick = time.monotonic() + _TICK
+                now = time.monotonic()
+                next_tick = now + (_TICK if now - last_event < _QUIET else _SLOW_TICK)
         if self._recorder is not None:
             self._recorder.close(*self._ending)
 
