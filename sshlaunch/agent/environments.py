@@ -12,9 +12,10 @@ import os
 import shutil
 import sys
 import time
-from typing import Mapping, NamedTuple
+from typing import Mapping, NamedTuple, Sequence
 
 from . import machine
+from .fingerprint import fingerprint
 from .installer import Installer, NeedsPip
 from .tree import sha256
 
@@ -27,12 +28,13 @@ _installer: Installer | None = None
 class Recipe(NamedTuple):
     """The files by name, and their folder within the project.
 
-    If they name packages of the project, `local` changes with those. `editables` are the import paths of editable ones.
+    `local` has the project's own packages that they name, and whether each is editable. `editables` are the import
+    paths of those that are.
     """
 
     files: Mapping[str, str]
     place: str
-    local: str
+    local: tuple[tuple[str, bool], ...]
     editables: tuple[str, ...]
 
 
@@ -48,14 +50,20 @@ class Unused(NamedTuple):
 
 
 def ensure(
-    files: Mapping[str, str], folder: str, known_as: str, env: Mapping[str, str], data: bytes | None = None
+    files: Mapping[str, str],
+    folder: str,
+    local: Sequence[tuple[str, bool]],
+    project: str,
+    env: Mapping[str, str],
+    data: bytes | None = None,
 ) -> Built | None:
     """Returns None if the host has no installer at all. `data` is then to be pip, as a zip file.
 
-    Paths in the files start from `folder`. If there are any, `known_as` tells this state of this project from others.
+    Paths in the files start from `folder`. If they name `local` packages, `project` tells this project from others.
     """
     folder = os.path.abspath(os.path.expanduser(folder))
     base = os.path.realpath(sys.executable), sys.version, os.uname().machine
+    known_as = f"{project} {fingerprint(folder, local)}" if local else ""
     key = sha256(json.dumps([files, base, known_as], sort_keys=True).encode()).hexdigest()[:16]
     path = f"{_home()}/{key}"
     os.makedirs(_home(), exist_ok=True)
@@ -65,7 +73,7 @@ def ensure(
         gate = _lock(f"{path}.gate", fcntl.LOCK_EX)
         try:
             if is_new := not os.path.exists(f"{path}/{_READY}"):
-                _build(path, files, folder, {**os.environ, **env}, data or b"", bool(known_as))
+                _build(path, files, folder, {**os.environ, **env}, data or b"", bool(local))
         except NeedsPip:
             return None
         finally:

@@ -49,9 +49,11 @@ def read_recipe(name: str, project: str) -> Recipe:
         else:
             # For a host that has only pip.
             files["requirements.txt"] = "".join(f"{line}\n" for line in wanted)
-    local = local_packages.named_in(files.values(), os.path.join(project, place))
-    editables = tuple(local_packages.import_root(folder) for folder, is_editable in local if is_editable)
-    return Recipe(files, place, local_packages.fingerprint(local), editables)
+    local = tuple(local_packages.named_in(files.values()))
+    folders = [
+        os.path.normpath(os.path.join(project, place, one)) for one, is_editable in local if is_editable
+    ]
+    return Recipe(files, place, local, tuple(map(local_packages.import_root, folders)))
 
 
 def _lines(path: Path, into: str, read: list[Path], project: str) -> Iterator[tuple[str, str]]:

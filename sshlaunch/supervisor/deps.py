@@ -40,8 +40,10 @@ async def build_environments(agents: AgentGroup, clients: Sequence[AgentClient])
                 environments.ensure,
                 files=recipe.files,
                 folder=os.path.join(agents.folder_on(client.host), recipe.place),
-                # Not the folder of a snapshot, which would make a new environment for each run.
-                known_as=recipe.local and f"{request.folder_on(client.host)} {recipe.local}",
+                local=recipe.local,
+                # Not the folder of a snapshot, which would make a new environment for each run. An editable package
+                # may then lead into an earlier snapshot, so only runs that import it from their own copy may share it.
+                project=f"{request.folder_on(client.host)} {request.spec.ships}",
                 env=chosen_environment(request.layers, client.host, client.info),
                 data=pip,
             )

@@ -15,6 +15,7 @@ from support.scripts import DIRECT, lines_of, running
 from support.wheels import write_wheel
 
 from sshlaunch import SshlaunchError
+from sshlaunch.agent.fingerprint import fingerprint
 from sshlaunch.inputs.deps import read_recipe
 
 SHOW = "import sys, apple, pear\nprint(apple.VERSION, pear.VERSION, sys.prefix)"
@@ -170,17 +171,43 @@ def build_editable(folder, *_, **__):
 
 
 @pytest.mark.parametrize("line", ["./lib", "-e ./lib"])
-def test_a_package_of_the_project_is_never_out_of_date(make_cluster, host_env, job, project, line):
+def test_a_package_of_the_project_is_that_of_the_runs_own_code(
+    make_cluster, host_env, job, launch, project, line
+):
     hosts = make_cluster(1, **host_env())
     system = '[build-system]\nrequires = []\nbuild-backend = "backend"\nbackend-path = ["."]\n'
     project.write(
         {"lib/backend.py": BACKEND, "lib/pyproject.toml": system, "r.txt": line, "train.py": "import own"}
     )
-    for version in "12":
-        project.write({"lib/own.py": f"print({version})"})
-        run = job(hosts, "r.txt", "--snapshot").wait()
-        assert lines_of(run, 0) == [version]
-    assert ("built" in run.err) == (line == "./lib")
+    project.write({"lib/own.py": "print(1)"})
+    assert lines_of(job(hosts, "r.txt", "--no-sync", "--snapshot").wait(), 0) == ["1"]
+    project.write({"lib/own.py": "print(2)"})
+    again = launch.run("rerun")
+    assert lines_of(again, 0) == ["1"] and "built" not in again.err
+    edited = job(hosts, "r.txt", "--no-sync", "--snapshot").wait()
+    assert lines_of(edited, 0) == ["2"] and ("built" in edited.err) == (line == "./lib")
+    project.write({"lib/own.py": "print(3)"})
+    assert lines_of(job(hosts, "r.txt", "--no-sync").wait(), 0) == ["3"]
+
+
+@pytest.mark.parametrize(
+    ("path", "counts"),
+    [
+        ("src/acme/core/m.py", True),
+        ("pkg/build/x.py", True),
+        ("pkg/conf/model.yaml", True),
+        ("own.whl", True),
+        ("build/lib/x.py", False),
+        ("results.json", False),
+        ("data/images/deep/x.py", False),
+    ],
+)
+def test_which_files_of_a_package_count(project, path, counts):
+    project.write({"lib/pyproject.toml": "", "lib/pkg/__init__.py": "", "lib/build/x.py": ""})
+    states = {
+        fingerprint(project.write({f"lib/{path}": " " * 2**21 + end}).path, [("lib", False)]) for end in "12"
+    }
+    assert len(states) == 1 + counts
 
 
 def test_what_a_recipe_takes_from_the_project(project):
@@ -190,14 +217,13 @@ def test_what_a_recipe_takes_from_the_project(project):
     project.write(
         {"in/r.txt": "-f ../wheels\napple", "wheels/a.whl": "1", "plain.txt": "apple>=1.0\n-f https://x/y"}
     )
-    before = recipe()
-    assert (
-        before.files["requirements.txt"] == "--find-links wheels\napple\n" and recipe("plain.txt").local == ""
-    )
+    assert recipe().files["requirements.txt"] == "--find-links wheels\napple\n"
+    assert recipe().local == (("wheels", False),) and recipe("plain.txt").local == ()
+    before = fingerprint(project.path, recipe().local)
     project.write({"wheels/a.whl": "1", "wheels/notes": ""})
-    assert recipe() == before
+    assert fingerprint(project.path, recipe().local) == before
     project.write({"wheels/a.whl": "2"})
-    assert recipe() != before
+    assert fingerprint(project.path, recipe().local) != before
     project.write(
         {
             "P.TOML": PYPROJECT + '[tool.uv.sources]\nown = { path = "lib", editable = true }',
