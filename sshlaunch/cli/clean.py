@@ -80,6 +80,8 @@ class _Site:
         except SshlaunchError as error:
             self._warn(dict.fromkeys(self._folders, error))
             return
+        for level, text in request.notes:
+            print(f"sshlaunch: {level}: {text}", file=sys.stderr)
         self._agents = agents = Agents(request, Prompter(contextlib.nullcontext))
         cleanup.callback(agents.close)
         agents.wait(lambda: agents.group.connect(request.pool.hosts))

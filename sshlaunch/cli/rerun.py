@@ -53,7 +53,15 @@ def rerun_command(values: dict[str, Any], words: list[str]) -> int:
     split = len(record["args"]) - record["own_args"]
     expanded, own = record["args"][:split], record["args"][split:]
     kept = None
-    if given.keys() & {"hparams", "hparams_style"} or (options.get("hparams") and is_hidden(expanded)):
+    has_table = "hparams" not in given and {} in (options.get("hparams") or ())
+    if has_table and ("hparams_style" in given or options.get("hparams_style") == "file"):
+        raise InputError(
+            f"run {record['run_id']} took hyperparameters from a dict or a table of the settings, which was not "
+            "stored. Give them again with --hparams FILE"
+        )
+    if given.keys() & {"hparams", "hparams_style"} or (
+        options.get("hparams") and is_hidden(expanded) and not has_table
+    ):
         expanded = []
     elif options.get("hparams_style") != "file":
         # As they were, whatever has become of their files.
@@ -139,6 +147,8 @@ def _take(wanted: list[str], more: list[str]) -> list[str] | None:
         return re.sub("^(-[^\0=]+)\0", r"\1=", "\0".join(words))
 
     pattern = "[^\0]*".join(map(re.escape, joined(wanted).split(HIDDEN)))
+    # An option is never taken for a secret that stood by itself.
+    pattern = f"(?!-){pattern}" if wanted[0].startswith(HIDDEN) else pattern
     for start, length in itertools.product(range(len(more)), (len(wanted), len(wanted) + 1, len(wanted) - 1)):
         found = more[start : start + length]
         if found and re.fullmatch(pattern, joined(found)):

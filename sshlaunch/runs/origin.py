@@ -25,7 +25,12 @@ FOR_LOGINS = [
     "python",
 ]
 _GIT_PATIENCE = 3
-_ASSIGNED = re.compile(r"""(?<![\w-])(\w+)=("[^"]*"|'[^']*'|[^\s;&|]*)""")
+# A variable that shell text or a container's option sets. Options have lower-case keys too, as in --mount type=bind.
+_ASSIGNED = re.compile(
+    r"""(?:(?:^|[;&|\n])[ \t]*|\b(?:export|env)[\s=]+|(?<![\w-])-e[\s=]?|(?<![\w-])(?=[A-Z_][A-Z0-9_]*=))["']?"""
+    r"""(\w+)=(?!=)("[^"]*"|'[^']*'|[^\s;&|]*)"""
+)
+_REFERENCE = re.compile(r"\$\w+|\$\{\w+\}")
 
 
 def describe(request: Request[ClusterSpec]) -> dict[str, Any]:
@@ -59,18 +64,24 @@ def request_to_hosts(
         for label in folders
     ]
     route = "local" if record.get("route") == "local" else "ssh"
+    lacking = [
+        ClusterSpec.options()[key].long_flag
+        for key in options
+        if is_hidden(options[key]) and key not in given
+    ]
+    why = f"run {record['run_id']} did not store its {' or '.join(lacking)}, which may hold a secret"
     return dataclasses.replace(
         request,
         selection=HostSelection(tuple(hosts), route),
         folder=record.get("folder", request.folder),
-        notes=(),
+        notes=(("warning", f"{why}. sshlaunch logs in without that"),) if lacking else (),
     )
 
 
 def _stored(key: str, value: Any) -> Any:
     if isinstance(value, tuple):
-        # A dict of hyperparameters is on record as the arguments that it gave.
-        return [_stored(key, one) for one in value if not isinstance(one, dict)]
+        # A dict of hyperparameters is on record as the arguments that it gave, so only its place is kept.
+        return [{} if isinstance(one, dict) else _stored(key, one) for one in value]
     if not isinstance(value, str):
         return value
     if key == "env":
@@ -79,9 +90,9 @@ def _stored(key: str, value: Any) -> Any:
     is_plain = value.isidentifier() if key == "notify" else stored_arguments([value]) == [value]
     if key in ("setup", "wrap"):
         # A variable that is set there is no less secret than one that --env sets.
-        is_plain &= not is_hidden(
-            [shown_environment({name: text}) for name, text in _ASSIGNED.findall(value)]
-        )
+        for name, text in _ASSIGNED.findall(value):
+            literal = text if text.startswith("'") else _REFERENCE.sub("", text.strip('"'))
+            is_plain &= not is_hidden(shown_environment({name: literal}))
     return value if is_plain else HIDDEN
 
 

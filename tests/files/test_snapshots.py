@@ -13,7 +13,8 @@ from support import require_program
 from support.scripts import DIRECT, REPORT, lines_of, ready, reports
 
 from sshlaunch.cli.rerun import _with_secrets
-from sshlaunch.inputs.secrets import stored_arguments
+from sshlaunch.inputs.secrets import HIDDEN, stored_arguments
+from sshlaunch.runs.origin import _stored
 
 LATE = """
 import os, time
@@ -207,6 +208,7 @@ def test_rerun_of_a_handed_run_finds_its_snapshot(sync, launch, project):
         ("--db sql://u:S@h/db --lr 1", "--db=sql://u:T@h/db", "--db=sql://u:T@h/db --lr 1"),
         ("--token=S a=1", "--token T", "--token T a=1"),
         ("a=1 hf_token=S b=2", "c=3 hf_token=T", "a=1 hf_token=T b=2 c=3"),
+        (f"data hf_{'a' * 20}", "--verbose", "needs VALUE"),
     ],
 )
 def test_a_secret_argument_goes_back_to_its_place(first, given, result):
@@ -223,6 +225,43 @@ def test_rerun_keeps_the_hparams_files_on_record_and_warns_when_one_has_changed(
     project.write({"h.yaml": "lr: 3"})
     anew = launch.run("rerun", "--hparams-style", "hydra")
     assert lines_of(anew, 0) == ["lr=3"] and "h.yaml has changed since" in anew.err
+
+
+def test_rerun_never_drops_hyperparameters_that_came_from_a_table(sync, launch, project):
+    project.write({"train.py": "import sys; print(*sys.argv[1:])", "h.yaml": "lr: 1"})
+    project.write({"sshlaunch.toml": "hparams = ['h.yaml', { depth = 2, api_key = 's3cret' }]"})
+    assert "s3cret" not in json.dumps(sync().wait().record)
+    assert lines_of(launch.run("rerun", "--", "--api_key", "new"), 0) == ["--lr 1 --depth 2 --api_key new"]
+    refused = launch.run("rerun", "--hparams-style", "hydra")
+    assert refused.returncode == 2 and "Give them again with --hparams FILE" in refused.err
+
+
+@pytest.mark.parametrize(
+    ("text", "is_kept"),
+    [
+        ("docker run -i --mount type=bind,src=/data,dst=/data --ulimit stack=67108864 image", True),
+        ("pip install torch==2.4.1 PIL==1.1.7", True),
+        ('export SCRATCH=/scratch/$USER PATH="$HOME/bin:$PATH"', True),
+        ("export DB=hunter2xyz", False),
+        ("export  db=hunter2xyz", False),
+        ("export A=1 DB='$hunter2xyz'", False),
+        ("cd /x && db=hunter2xyz ./login", False),
+        ("docker run -eDB=hunter2xyz image", False),
+        ("docker run -e 'db=hunter2xyz' image", False),
+        ("docker run --env=db=hunter2xyz image", False),
+    ],
+)
+def test_shell_text_is_stored_unless_a_variable_in_it_may_be_a_secret(text, is_kept):
+    assert _stored("setup", text) == _stored("wrap", text) == (text if is_kept else HIDDEN)
+
+
+def test_pull_and_clean_say_when_they_lack_a_runs_setup(sync, launch):
+    run_id = sync("--snapshot", "--setup", "export DB=hunter2xyz").wait().record["run_id"]
+    pull = ("pull", "--run", run_id, "train.py", "got")
+    for words in (pull, ("clean", "--older-than", 0)):
+        assert "did not store its --setup" in launch.run(*words).err
+    given = launch.run("pull", "--setup", "true", *pull[1:])
+    assert given.returncode == 0 and "did not store" not in given.err
 
 
 @pytest.mark.parametrize("path", ["**/*.pt", "."])
