@@ -16,7 +16,17 @@ from ..hosts import Host, fold
 from ..inputs.request import Request
 from ..inputs.spec import ClusterSpec
 from ..runs.background import Background
-from ..runs.events import Emit, Event, HostAnswering, HostSilent, Level, Notice, Progress, StateChanged
+from ..runs.events import (
+    Emit,
+    Event,
+    HostAnswering,
+    HostSilent,
+    Level,
+    Notice,
+    Progress,
+    SnapshotUsed,
+    StateChanged,
+)
 from ..textfile import printable
 from ..transport.prompts import Prompter
 from ..transport.stream import Lost, Offline, Unfit
@@ -66,7 +76,8 @@ class AgentGroup:
         return [client for client in self.clients.values() if client.alive]
 
     def emit(self, event: Event, taken: Callable[[], None] | None = None, /) -> None:
-        if not _IS_ASIDE.get() or (isinstance(event, Notice) and event.level == "warning"):
+        is_warning = isinstance(event, Notice) and event.level == "warning"
+        if not _IS_ASIDE.get() or is_warning or isinstance(event, SnapshotUsed):
             self._emit(event, taken)
 
     @contextlib.contextmanager

@@ -172,7 +172,10 @@ class Turn:
                 host
                 for host, error in agents.failures(self._pool)
                 if isinstance(error, Offline | Lost)
-                or (host in self._were_sound and agents.clients[host].has_started)
+                or (
+                    host in self._were_sound
+                    and (isinstance(error, Unfit) or agents.clients[host].has_started)
+                )
             ]
             try:
                 with agents.aside():

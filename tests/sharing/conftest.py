@@ -38,8 +38,8 @@ class Pool:
         self.gpus_of(run, gpus)
         return run
 
-    def waiting(self, name, gpus, *options):
-        run = self.start(name, "--gpus", gpus, "--wait", *options)
+    def waiting(self, name, gpus, *options, **more):
+        run = self.start(name, "--gpus", gpus, "--wait", *options, **more)
         run.wait_for(f"waiting for {gpus} GPU")
         return run
 

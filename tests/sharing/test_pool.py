@@ -1,5 +1,6 @@
 """--gpus, --wait, `gpus` and `stop --all` on real hosts, where slots stand in for GPUs unless nvidia-smi does."""
 
+import contextlib
 import fcntl
 import json
 import re
@@ -271,15 +272,37 @@ def test_a_restart_moves_from_a_lost_host_to_free_gpus(make_pool, options):
 
 
 @pytest.mark.trial
-def test_a_waiting_run_takes_in_a_host_that_returns(make_pool, network):
+def test_a_waiting_run_takes_in_a_host_that_returns(make_pool, network, tmp_path):
     for name in "ab":
         network.add_host(name)
     pool = make_pool(network)
     pool.holding("first", 1)
     network["b"].link_down()
-    waiting = pool.waiting("next", 1, "--connect-timeout", 1)
+    (tmp_path / "project").mkdir()
+    waiting = pool.waiting("next", 1, "--connect-timeout", 1, "--snapshot", cwd=tmp_path / "project")
     network["b"].link_up()
     assert pool.gpus_of(waiting, 1) == ["b:0"]
+    pool.stop_all()
+    assert waiting.record["snapshots"].keys() == {"a", "b"}
+
+
+@pytest.mark.trial
+@pytest.mark.timeout(240)
+def test_a_host_whose_setup_fails_for_a_while_is_tried_again(make_pool, tmp_path):
+    pool = make_pool({"a": 1})
+    pool.holding("first", 1)
+    broken, tried = tmp_path / "broken", tmp_path / "tried"
+    known = set(running(pool.hosts))
+    waiting = pool.waiting("next", 1, "--setup", f"if test -e {broken}; then touch {tried}; false; fi")
+    broken.touch()
+    for process in set(running(pool.hosts)) - known:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.terminate()
+    wait_for(tried.exists, 90)
+    broken.unlink()
+    pool.finish("first")
+    wait_for(lambda: pool.users() == {"a:0": "next"}, 90)
+    assert waiting.returncode is None
     pool.stop_all()
 
 
