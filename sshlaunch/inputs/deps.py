@@ -11,7 +11,7 @@ from ..agent.environments import Recipe
 from ..errors import InputError
 from ..textfile import MIB, read_text
 from . import local_packages
-from .settings import read_toml
+from .formats import read_toml
 
 _INCLUDE = re.compile(r"\s*(?:(-r|--requirement)|-c|--constraint)[\s=]*(?!\w+://)(\S.*?)\s*(\s#.*)?")
 _LINKS = re.compile(r"(?:-f|--find-links)[\s=]*([^/].*)")

@@ -1,8 +1,9 @@
-"""Hyperparameters in YAML and TOML, as the same values that JSON gives. What was typed is what a script gets."""
+"""YAML and TOML, read as the same values that JSON gives. What was typed is what a script gets."""
 
 from __future__ import annotations
 
 import re
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,7 +11,6 @@ from typing import Any
 from ..errors import InputError
 from ..textfile import MIB, TextFile, input_error, printable, quoted
 from .jsonc import MAX_DEPTH, MAX_NUMBER_LENGTH, Member, Number, Value
-from .settings import read_toml
 
 # As in JSON. So `010`, `2024_01` and `12:30` stay text, and `no` does too, as in YAML 1.2.
 _NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?0*[0-9]{1,3})?")
@@ -28,23 +28,46 @@ _MOST_WEIGHT = 4 * MIB
 _YAML = "one YAML mapping, as in: lr: 1e-4"
 
 
+class _Float(str):
+    """A number with a fraction or an exponent, as it was typed."""
+
+
+def read_toml(source: TextFile) -> dict[str, Any]:
+    """A number such as 3.10 stays the text that it is."""
+    if sys.version_info >= (3, 11):
+        import tomllib
+    else:
+        import tomli as tomllib
+
+    source.check_decoded(re.sub(r"(?m)^\s*#.*", "", source.text))
+    try:
+        return tomllib.loads(source.text, parse_float=_Float)
+    except (ValueError, RecursionError) as error:
+        problem = (
+            "it is nested too deeply" if isinstance(error, RecursionError) else printable(str(error)[:200])
+        )
+        raise InputError(f'{source.name}: {problem}\nExpected TOML, as in: name = "value"') from None
+
+
 def read_toml_object(source: TextFile) -> list[Member]:
-    def converted(value: Any, depth: int) -> Value:
-        if depth > MAX_DEPTH:
-            raise InputError(f"{source.name} is nested more than {MAX_DEPTH} levels deep")
-        if isinstance(value, dict):
-            return {key: converted(one, depth + 1) for key, one in value.items()}
-        if isinstance(value, list):
-            return [converted(one, depth + 1) for one in value]
-        if isinstance(value, str | bool | Number):
-            return value
-        return Number(str(value)) if isinstance(value, int) else str(value.isoformat())
+    members = read_toml(source).items()
+    return [Member(key, from_toml(value, source.name, 1), source.name) for key, value in members]
 
-    def number(text: str) -> Value:
-        text = text.replace("_", "").removeprefix("+")
+
+def from_toml(value: Any, place: str, depth: int = 0) -> Value:
+    """A part of what `read_toml` gives."""
+    if depth > MAX_DEPTH:
+        raise InputError(f"{place} is nested more than {MAX_DEPTH} levels deep")
+    if isinstance(value, dict):
+        return {key: from_toml(one, place, depth + 1) for key, one in value.items()}
+    if isinstance(value, list):
+        return [from_toml(one, place, depth + 1) for one in value]
+    if isinstance(value, _Float):
+        text = value.replace("_", "").removeprefix("+")
         return _plain(text.replace("inf", ".inf").replace("nan", ".nan"))
-
-    return [Member(key, converted(value, 1), source.name) for key, value in read_toml(source, number).items()]
+    if isinstance(value, str | bool):
+        return value
+    return Number(str(value)) if isinstance(value, int) else str(value.isoformat())
 
 
 @dataclass

@@ -12,7 +12,7 @@ from decimal import Decimal
 
 from sshlaunch.errors import InputError
 from sshlaunch.inputs.formats import read_toml_object, read_yaml_object
-from sshlaunch.inputs.jsonc import Member, Number, Value, dumps, read_object
+from sshlaunch.inputs.jsonc import Member, Number, Table, Value, dumps, read_object
 from sshlaunch.textfile import MIB, TextFile, check_word, excerpt, input_error, quoted, read_text
 
 MAX_FILE_BYTES = MIB
@@ -45,7 +45,7 @@ def load_hparams(
     merged: dict[str, Member] = {}
     for path in paths:
         if isinstance(path, Mapping):
-            members = read_object(TextFile("the dict of hparams", json.dumps(path)))
+            members = read_object(TextFile("the dict of hparams", Table.of(path).text))
         else:
             source = read_text(path, kind="hyperparameter file", limit=MAX_FILE_BYTES, encoding=encoding)
             members = READERS.get(os.path.splitext(path)[1][1:].lower(), READERS[format])(source)

@@ -6,7 +6,9 @@ One pass blanks out what is not JSON, leaving every offset as it was. The standa
 from __future__ import annotations
 
 import json
+import os
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -44,6 +46,22 @@ class Member:
     key: str
     value: Value
     where: str
+
+
+class Table(dict[str, object]):
+    """A dict of plain values. It keeps the JSON that it was read from, and so its numbers as typed."""
+
+    text: str
+
+    @classmethod
+    def read(cls, text: str) -> Table:
+        table = cls(json.loads(text))
+        table.text = text
+        return table
+
+    @classmethod
+    def of(cls, values: Mapping[str, object]) -> Table:
+        return values if isinstance(values, Table) else cls.read(json.dumps(dict(values), default=os.fspath))
 
 
 def read_object(source: TextFile) -> list[Member]:

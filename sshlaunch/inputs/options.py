@@ -196,10 +196,10 @@ def text(value: object) -> str:
 def file_or_mapping(value: object) -> object:
     if not isinstance(value, Mapping):
         return text(value)
-    import json
+    from .jsonc import Table
 
     try:
-        return json.loads(json.dumps(dict(value), default=os.fspath))
+        return Table.of(value)
     except (TypeError, ValueError, RecursionError):
         raise ValueError("a file, or a dict of strings, numbers, booleans, paths, lists and dicts") from None
 

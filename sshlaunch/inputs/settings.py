@@ -5,14 +5,15 @@ from __future__ import annotations
 import difflib
 import os
 import re
-import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from ..errors import InputError
-from ..textfile import MIB, TextFile, printable, quoted, read_text
+from ..textfile import MIB, printable, quoted, read_text
+from .formats import from_toml, read_toml
+from .jsonc import Table, dumps
 from .options import Option, Spec, checked, switch
 from .spec import CommandSpec, JobSpec
 
@@ -22,10 +23,6 @@ LOCAL_PATHS = ("hostfile", "env_file", "ssh_config", "ssh_key", "log_dir", "hpar
 # Those that only the command line has.
 SWITCHES = ("detach", "json", "dry_run", "merge")
 _RIVALS = {"hostfile": "hosts", "hosts": "hostfile"}
-
-
-class _Float(str):
-    """A number with a fraction or an exponent, as it was typed."""
 
 
 @dataclass(frozen=True)
@@ -78,23 +75,6 @@ def with_settings(
         f"settings from {printable(str(path))}" + (f", with the profile {profile}" if profile else "")
     )
     return Settings({key: value for key, value in values.items() if value is not None}, origins, tuple(notes))
-
-
-def read_toml(source: TextFile, parse_float: Any = _Float) -> dict[str, Any]:
-    """By default, a number such as 3.10 stays the text that it is."""
-    if sys.version_info >= (3, 11):
-        import tomllib
-    else:
-        import tomli as tomllib
-
-    source.check_decoded(re.sub(r"(?m)^\s*#.*", "", source.text))
-    try:
-        return tomllib.loads(source.text, parse_float=parse_float)
-    except (ValueError, RecursionError) as error:
-        problem = (
-            "it is nested too deeply" if isinstance(error, RecursionError) else printable(str(error)[:200])
-        )
-        raise InputError(f'{source.name}: {problem}\nExpected TOML, as in: name = "value"') from None
 
 
 def put(values: dict[str, Any], keyword: str, value: Any) -> None:
@@ -183,7 +163,7 @@ def _entries(table: Mapping[str, Any], place: str, folder: Path) -> Iterator[tup
             continue
         if keyword in ("env", "ssh_option") and isinstance(value, dict):
             value = {name: str(one).lower() if isinstance(one, bool) else one for name, one in value.items()}
-        value = checked(f"{key} in {place}", check, _typed(value, float if keyword == "hparams" else str))
+        value = checked(f"{key} in {place}", check, _typed(value, keyword, place))
         yield key, keyword, from_folder(keyword, value, folder)
 
 
@@ -196,13 +176,15 @@ def from_folder(keyword: str, value: Any, folder: Path) -> Any:
     return str(folder / os.path.expanduser(value))
 
 
-def _typed(value: Any, kind: type) -> Any:
-    """With each _Float as that kind."""
-    if isinstance(value, dict):
-        return {key: _typed(one, kind) for key, one in value.items()}
+def _typed(value: Any, keyword: str, place: str) -> Any:
+    """The value in plain types, with each fraction as it was typed."""
     if isinstance(value, list):
-        return [_typed(one, kind) for one in value]
-    return kind(value) if isinstance(value, _Float) else value
+        return [_typed(one, keyword, place) for one in value]
+    if isinstance(value, dict) and keyword == "hparams":
+        return Table.read(dumps(from_toml(value, place), strict=False))
+    if isinstance(value, dict):
+        return {key: _typed(one, keyword, place) for key, one in value.items()}
+    return str(value) if isinstance(value, str) else value
 
 
 def _only_false(value: object) -> None:

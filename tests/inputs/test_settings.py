@@ -9,6 +9,7 @@ from support.scripts import REPORT, reports
 
 from sshlaunch import SshlaunchError, launch_dist
 from sshlaunch.cli import parser
+from sshlaunch.inputs.hparams import load_hparams, to_arguments
 from sshlaunch.inputs.options import switch
 from sshlaunch.inputs.settings import with_settings
 from sshlaunch.inputs.spec import CommandSpec, JobSpec
@@ -153,6 +154,17 @@ def test_help_leads_with_ten_options():
 
 def test_a_table_of_hparams_has_numbers(read):
     assert read(text="[hparams]\nlr = 1e-4\nbetas = [0.9]")["hparams"] == ({"lr": 0.0001, "betas": [0.9]},)
+
+
+@pytest.mark.parametrize("style", ["value", "hydra", "flagai"])
+@pytest.mark.parametrize("header", ["[hparams]", "[[hparams]]"])
+def test_a_table_of_hparams_gives_what_a_file_of_them_gives(read, script, header, style):
+    keys = 'v = 3.10\nlr = 1e-4\nn = 1_000\nbetas = [0.90]\nday = 2026-01-02\nopt = { eps = 1e-8 }\nwho = "é"'
+    spec = JobSpec("train.py", hparams=read(text=f"{header}\n{keys}")["hparams"]).replace(name="copy")
+    words, _ = to_arguments(load_hparams(spec.hparams), style)
+    assert words == to_arguments(load_hparams([script(keys, "keys.toml")]), style)[0]
+    if style == "value":
+        assert words[:4] == ["--v", "3.10", "--lr", "1e-4"]
 
 
 def test_an_inline_table_under_tool_is_found_and_a_misspelt_profile_is_named(read):
