@@ -6,6 +6,7 @@ import atexit
 import contextlib
 import gc
 import importlib
+import io
 import os
 import signal
 import sys
@@ -26,6 +27,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     atexit.register(gc.freeze)
     try:
         _fill_closed_streams()
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            # As on standard error, a character that the locale lacks is escaped.
+            sys.stdout.reconfigure(errors="backslashreplace")
         name, values, rest = parser.parse(sys.argv[1:] if argv is None else argv)
         # Imported only now, so that --help and a mistyped option answer at once.
         module = importlib.import_module(f".{parser.COMMANDS[name].module}", __name__)

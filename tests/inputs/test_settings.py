@@ -131,6 +131,13 @@ def test_a_dry_run_says_where_each_value_comes_from_and_hides_secrets(launch, sc
     assert "s3cret" not in run.out
 
 
+def test_a_character_that_the_locale_lacks_is_shown_escaped(launch, script):
+    script('hparams = { name = "café" }', "sshlaunch.toml")
+    only_ascii = {"LC_ALL": "C", "PYTHONCOERCECLOCALE": "0", "PYTHONUTF8": "0"}
+    run = launch.run("--dry-run", script(""), env=only_ascii)
+    assert run.returncode == 0 and r"--name 'caf\xe9'" in run.out
+
+
 def test_the_command_reads_it_by_itself_and_the_library_only_when_asked(
     launch, script, tmp_path, monkeypatch
 ):
