@@ -66,6 +66,16 @@ def supervisor_of(hosts):
     return process
 
 
+def test_ps_lists_the_other_runs_while_a_supervisors_host_is_away(hosts, detached, look, script):
+    local = look(*DIRECT, script("", "local.py")).wait().record["run_id"]
+    run_id = detached()
+    hosts.unplug_launcher()
+    listed = look("ps").wait(15).out
+    hosts.plug_launcher()
+    assert look("stop", run_id).wait().returncode == 0
+    assert f"{run_id}  unknown on head" in listed and re.search(f"{local} +succeeded", listed)
+
+
 def test_restarts_spares_and_logs_go_on_without_the_launching_machine(hosts, detached, look, tmp_path):
     keys = {name: host.authorized_keys.read_text() for name, host in hosts.hosts.items()}
     run_id = detached("--max-restarts", 2, "--sync", "--workdir", tmp_path)
