@@ -22,3 +22,6 @@ def read(path: str, offset: int) -> bytes:
     with open(path, "rb") as file:
         file.seek(offset)
         return file.read(CHUNK)
+
+
+CALLS = (write, size, read)

@@ -149,3 +149,6 @@ def _home() -> str:
     return os.path.join(
         os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "sshlaunch/environments"
     )
+
+
+CALLS = (ensure, progress, clean)

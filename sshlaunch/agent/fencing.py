@@ -69,3 +69,6 @@ def end_predecessor(old: Identity, scratch: str, grace: float) -> Answer:
             processes.send(pid, number)
         time.sleep(0.05)
     return "survives"
+
+
+CALLS = (end_predecessor,)

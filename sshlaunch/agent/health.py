@@ -65,3 +65,6 @@ def _ports() -> list[Port]:
 
 def clock() -> float:
     return time.time()
+
+
+CALLS = (examine, clock)

@@ -126,3 +126,6 @@ def _connect(run_id: str) -> socket.socket:
             return line.dup()
     finally:
         os.close(folder)
+
+
+CALLS = (start_supervisor, list_runs, look, read_logs, open_line)

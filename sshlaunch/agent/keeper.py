@@ -11,12 +11,13 @@ import time
 import warnings
 from typing import NoReturn
 
-from . import processes, protocol, relay, serve
+from . import machine, processes, protocol, relay, serve
 from .claims import ClaimFile
 from .scratch import Scratch
 
 
-def main(settings: protocol.Settings, sources: dict[str, str]) -> NoReturn:
+def main(settings: protocol.Settings, sources: dict[str, str], path: list[str]) -> NoReturn:
+    machine.own_path[:] = path
     signal.alarm(0)
     gc.freeze()
     gc.enable()

@@ -29,3 +29,6 @@ def gpu_errors(seconds: float, env: Mapping[str, str]) -> list[str]:
             # The first tell of the cause, and a flood of others often follows.
             return lines if len(lines) <= 100 else lines[:50] + lines[-50:]
     return []
+
+
+CALLS = (gpu_errors,)

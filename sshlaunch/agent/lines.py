@@ -37,3 +37,6 @@ def receive(number: int) -> bytes:
 def close(number: int) -> None:
     with contextlib.suppress(KeyError, OSError), _lines.pop(number) as line:
         line.shutdown(socket.SHUT_RDWR)
+
+
+CALLS = (open_port, send, receive, close)

@@ -7,7 +7,7 @@ from typing import Sequence
 
 from . import stuck
 
-# Where the Python of the ranks finds its modules, if that is not the agent's own.
+# Where the Python of the ranks finds its modules.
 own_path: list[str] = []
 
 
@@ -65,3 +65,6 @@ def has_mark(folder: str, name: str) -> bool:
 
 def remove_mark(folder: str, name: str) -> None:
     os.unlink(os.path.join(os.path.expanduser(folder), name))
+
+
+CALLS = (first_folder, leave_mark, has_mark, remove_mark)

@@ -154,3 +154,6 @@ def _greet(listener: socket.socket, token: str) -> None:
     with suppress(OSError):
         while True:
             start_thread(greet, listener.accept()[0])
+
+
+CALLS = (own_address, route_to, listen, stop_listening, reach)

@@ -170,3 +170,6 @@ def _pythons_with_torch(folder: str, their_python: str) -> list[str]:
     torch = "/../../lib/python*/site-packages/torch"
     ordered = [*filter(os.path.exists, [their_python]), *sorted(found - {their_python})]
     return [python for python in ordered if glob.glob(os.path.normpath(glob.escape(python) + torch))][:8]
+
+
+CALLS = (inspect,)

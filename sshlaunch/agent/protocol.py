@@ -86,7 +86,10 @@ class Beat(NamedTuple):
 
 
 class Call(NamedTuple):
-    """Asks for `Reply` or `Refusal`. The function's own signature is the type of the arguments and the value."""
+    """Asks for `Reply` or `Refusal`. The function's own signature is the type of the arguments and the value.
+
+    The function is one of its module's CALLS. Its arguments are plain JSON, but for `data`.
+    """
 
     id: int
     function: str

@@ -175,3 +175,6 @@ def _describe(path: str, place: str, root: str) -> Entry:
         _linked[path] = Tree(os.path.dirname(target))
         entry, place = describe(path, os.lstat(target)), target
     return entry._replace(content=portable_target(place, root)) if entry.kind == LINK else entry
+
+
+CALLS = (find, page, read, changed, digests)

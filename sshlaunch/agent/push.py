@@ -64,3 +64,6 @@ def tidy() -> None:
         if _card:
             _receiver.close()
             os.remove(_card)
+
+
+CALLS = (begin, admit, write, keep, end)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import importlib
 import os
 import signal
 import socket
@@ -11,28 +12,7 @@ import threading
 import time
 from typing import Any, Callable, Mapping, Sequence
 
-from . import (
-    blobs,
-    codec,
-    environments,
-    fencing,
-    health,
-    hosting,
-    interfaces,
-    kernel_log,
-    lines,
-    machine,
-    network,
-    probe,
-    processes,
-    protocol,
-    pull,
-    push,
-    relay,
-    snapshots,
-    stuck,
-    sync,
-)
+from . import codec, fencing, interfaces, machine, network, processes, protocol, push, relay, stuck
 from .attempt import Attempt
 from .claims import Claim, ClaimFile
 from .evidence import Evidence
@@ -49,21 +29,6 @@ from .usage import RankUsage
 END_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
 # A scheduler sends these to every process of a job. They are meant for the ranks.
 IGNORED_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2)
-
-# What a `Call` may ask for. Arguments are plain JSON, but for `data`. OSError means that the host is at fault.
-FUNCTIONS: tuple[Callable[..., Any], ...] = (
-    *(blobs.write, blobs.size, blobs.read),
-    *(probe.inspect, health.examine, health.clock, kernel_log.gpu_errors, fencing.end_predecessor),
-    *(machine.first_folder, machine.leave_mark, machine.has_mark, machine.remove_mark),
-    *(network.own_address, network.route_to, network.listen, network.stop_listening, network.reach),
-    *(hosting.start_supervisor, hosting.list_runs, hosting.look, hosting.read_logs),
-    *(hosting.open_line, lines.open_port, lines.send, lines.receive, lines.close),
-    *(pull.find, pull.page, pull.read, pull.changed, pull.digests),
-    *(push.begin, push.admit, push.write, push.keep, push.end),
-    *(snapshots.place, snapshots.use, snapshots.clean, sync.shipped),
-    *(environments.ensure, environments.progress, environments.clean),
-    *(sync.visit, sync.follow, sync.listing, sync.begin, sync.put, sync.commit, sync.unlock, sync.leave),
-)
 
 
 class Agent:
@@ -86,10 +51,6 @@ class Agent:
         self._calls_again = False
         self._zygote: Zygote | None = None
         self._zygote_made_for: object = None
-        self._functions = {
-            **{protocol.name_of(function): function for function in FUNCTIONS},
-            **{protocol.name_of(method): getattr(self, method.__name__) for method in METHODS},
-        }
 
     def run(self) -> None:
         threading.excepthook = self._on_bug
@@ -258,7 +219,7 @@ class Agent:
         answer: protocol.FromAgent
         try:
             data = {} if call.data is None else {"data": call.data}
-            value = self._functions[call.function](**call.arguments, **data)
+            value = self._find(call.function)(**call.arguments, **data)
             answer = (
                 protocol.Reply(call.id, None, value)
                 if isinstance(value, bytes)
@@ -267,6 +228,12 @@ class Agent:
         except (OSError, MemoryError) as error:
             answer = protocol.Refusal(call.id, str(error) or "it is out of memory")
         self._loop.soon(lambda: uplink.send(answer))
+
+    def _find(self, name: str) -> Callable[..., Any]:
+        """A module is imported at its first call, as most runs never copy a file or build an environment."""
+        module = importlib.import_module("." + name.partition(".")[0], __package__)
+        function: Callable[..., Any] = {protocol.name_of(one): one for one in module.CALLS}[name]
+        return getattr(self, function.__name__) if module.__name__ == __name__ else function
 
     def _on_bug(self, error: threading.ExceptHookArgs) -> None:
         import traceback
@@ -330,16 +297,9 @@ class Agent:
             self._on_lost()
 
 
-# What a `Call` may ask of the agent itself.
-METHODS: tuple[Callable[..., Any], ...] = (
-    *(
-        Agent.examine,
-        Agent.count_collectives,
-        Agent.measure,
-        Agent.step_length,
-        Agent.preload,
-        Agent.await_preload,
-    ),
+CALLS = (
+    *(Agent.examine, Agent.count_collectives, Agent.measure, Agent.step_length),
+    *(Agent.preload, Agent.await_preload),
     *(Agent.go_home, Agent.become_witness, Agent.testify, Agent.take_lease),
     *(Agent.post_claim, Agent.measure_gpus, Agent.await_change),
 )

@@ -151,3 +151,6 @@ def _is_ours(tree: Tree, found: Entry, record: Entry | None) -> bool:
 
 def _usual(folder: str) -> str:
     return os.path.dirname(os.path.dirname(folder))
+
+
+CALLS = (place, use, clean)

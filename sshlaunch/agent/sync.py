@@ -256,3 +256,6 @@ def _has_come(entry: Entry) -> bool:
     found = _visit.tree.look(_staged(entry))
     whole = found is not None and (found.kind, found.size) == (FILE, entry.size)
     return whole and _visit.tree.digest(_staged(entry), entry.size) == entry.content
+
+
+CALLS = (shipped, visit, follow, listing, begin, put, commit, unlock, leave)

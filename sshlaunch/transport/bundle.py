@@ -19,7 +19,7 @@ _LOADER = """
 if sys.version_info < (3, 8):
     sys.exit("%s is Python %d.%d, and 3.8 or later is needed" % ((sys.executable,) + sys.version_info[:2]))
 import marshal, os
-# While the agent is imported, nothing on the user's PYTHONPATH may stand in for the standard library.
+# For the agent's own imports, nothing on the user's PYTHONPATH may stand in for the standard library.
 path = [entry for entry in sys.path if entry]
 library = os.path.dirname(os.__file__)
 sys.path[:] = [library, os.path.join(library, "lib-dynload")] + path
@@ -56,8 +56,7 @@ class Shipped:
             exec(compile(sources[name], "<agent>/%s.py" % name, "exec"), vars(module))
 sys.meta_path.insert(0, Shipped())
 from sshlaunch_agent import keeper
-sys.path[:] = path
-keeper.main(SETTINGS, sources)
+keeper.main(SETTINGS, sources, path)
 """
 # Every Python since 3.4 reads strings and bytes in this version of the format.
 _MARSHAL_VERSION = 4

@@ -78,7 +78,10 @@ def test_warnings_that_a_host_makes_errors_do_not_end_the_agent(make_cluster, la
 def test_modules_on_the_hosts_pythonpath_do_not_stand_in_for_the_standard_library(
     make_cluster, launch, script, tmp_path
 ):
-    for name in ("signal", "json", "queue"):
+    for name in ("signal", "json", "queue", "hashlib"):
         script("raise SystemExit('the wrong module')", f"site/{name}.py")
     hosts = make_cluster(1, env={"PYTHONPATH": tmp_path / "site"})
-    assert launch.run("exec", "echo é", on=hosts).out == "[node1] é\n"
+    # The agent imports hashlib only once it is sent files.
+    script("é", "project/word")
+    options = ["--sync", "--workdir", tmp_path / "copy"]
+    assert launch.run("exec", *options, "cat word", on=hosts, cwd=tmp_path / "project").out == "[node1] é\n"

@@ -1,7 +1,9 @@
+import importlib
 import inspect
 import json
 import struct
 import typing
+from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
@@ -103,7 +105,12 @@ def test_a_message_of_another_shape_or_direction_is_refused_without_showing_it(f
     assert "secret" not in str(caught.value)
 
 
-FUNCTIONS = [*serve.FUNCTIONS, *serve.METHODS]
+FUNCTIONS = [
+    function
+    for path in sorted(Path(serve.__file__).parent.glob("*.py"))
+    if "\nCALLS = " in path.read_text()
+    for function in importlib.import_module(f"sshlaunch.agent.{path.stem}").CALLS
+]
 
 
 def test_no_two_functions_share_a_name():
