@@ -66,6 +66,16 @@ def _identity_script(folder, hostname, private_dirs=()):
     return "\n".join([*script, *(shlex.join(map(str, command)) for command in commands), PRIVATE_RUN])
 
 
+class _Entering(list):
+    """What a command must start with to get the network, host name and mounts of the process `beside`."""
+
+    def __init__(self, beside):
+        self.beside = beside
+        # Entering a mount namespace loses the working directory.
+        enter = f'exec nsenter --target={beside} --net --uts --mount -- env -C "$PWD" "$@"'
+        super().__init__(["sh", "-c", enter, "sh"])
+
+
 class NetworkHost(Host):
     """A Host that also has `hostname` and `interface`, and a network that can fail."""
 
@@ -162,9 +172,7 @@ class Network(HostGroup):
         self.address, self.address6 = "10.77.0.1", "fd77::1"
         self._plug(self._launcher.pid, 1, "eth0", [self.address, self.address6], {})
         self._write_etc_hosts()
-        # Entering a mount namespace loses the working directory.
-        enter = f'exec nsenter --target={self._launcher.pid} --net --uts --mount -- env -C "$PWD" "$@"'
-        self.prefix = ["sh", "-c", enter, "sh"]
+        self.prefix = _Entering(self._launcher.pid)
 
     def add_host(
         self,

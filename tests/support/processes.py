@@ -1,37 +1,28 @@
 """Finding and ending the processes that descend from a test."""
 
-import collections
 import contextlib
 import os
 
 import psutil
 
 
-def _children_by_parent():
-    # One pass with plain calls. psutil makes a slower one for each parent, and every test asks several times.
-    found = collections.defaultdict(list)
-    for pid in filter(str.isdigit, os.listdir("/proc")):
-        try:
-            descriptor = os.open(f"/proc/{pid}/stat", os.O_RDONLY)
-            try:
-                stat = os.read(descriptor, 512)
-            finally:
-                os.close(descriptor)
-        except OSError:
-            continue
-        found[int(stat.rpartition(b")")[2].split(None, 2)[1])].append(int(pid))
+def children(pid):
+    """The pids of a process's children, zombies included. psutil would read every process of the machine."""
+    found = []
+    with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+        for thread in os.listdir(f"/proc/{pid}/task"):
+            with (
+                contextlib.suppress(FileNotFoundError, ProcessLookupError),
+                open(f"/proc/{pid}/task/{thread}/children", "rb", buffering=0) as listing,
+            ):
+                found += map(int, listing.read().split())
     return found
 
 
-def children(pid):
-    """The pids of a process's children, zombies included."""
-    return _children_by_parent()[pid]
-
-
 def _walk(pid):
-    tree, found = _children_by_parent(), [pid]
+    found = [pid]
     for parent in found:
-        found += tree.pop(parent, ())
+        found += children(parent)
     return set(found[1:])
 
 
