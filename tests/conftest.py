@@ -1,6 +1,7 @@
 """The fixtures of the test rig. What they are made of is in tests/support."""
 
 import contextlib
+import gc
 import os
 import shutil
 import signal
@@ -44,7 +45,9 @@ import builtins, sys
 def run(code, *scopes, plain=exec, **more):
     plain(code, *scopes or [sys._getframe(1).f_globals], **more)
     if scopes and scopes[0].get("__name__") == "sshlaunch_agent." + MODULE:
-        plain(SOURCE, scopes[0])
+        module = scopes[0]
+        plain(SOURCE, module)
+        module["CALLS"] = [module.get(function.__qualname__, function) for function in module.get("CALLS", ())]
 builtins.exec = run
 """
 
@@ -55,6 +58,8 @@ def pytest_addoption(parser):
 
 def pytest_configure():
     become_subreaper()
+    # Most of a worker's objects are modules and tests, which are never garbage.
+    gc.set_threshold(100_000)
     # Under nohup or `&` these start out ignored, which the commands under test would inherit.
     for number in (signal.SIGINT, signal.SIGQUIT, signal.SIGHUP):
         if signal.getsignal(number) == signal.SIG_IGN:

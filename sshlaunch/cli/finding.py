@@ -43,7 +43,10 @@ def listed(values: Mapping[str, Any], name: str | None = None) -> Iterator[list[
         away: dict[str, list[StoredRun]] = {}
         for run in runs:
             if run.live and run.folder.access.exists():
-                away.setdefault(repr(dataclasses.replace(_access(run.folder), hosts=())), []).append(run)
+                try:
+                    away.setdefault(repr(dataclasses.replace(_access(run.folder), hosts=())), []).append(run)
+                except InputError as error:
+                    _say(f"warning: {error}")
         with concurrent.futures.ThreadPoolExecutor(32) as threads:
             fresh = {
                 run.folder.run_id: run for some in threads.map(_refreshed, away.values()) for run in some

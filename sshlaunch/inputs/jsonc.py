@@ -120,7 +120,9 @@ def _check_token(source: TextFile, token: re.Match[str], *, is_first: bool) -> N
     if text == "/*":
         raise InputError("this comment is never closed")
     if is_first and text != "{":
-        raise InputError("the top level is not a JSON object (YAML, TOML and other formats are not read)")
+        raise InputError(
+            "the top level is not a JSON object (the name of a YAML or TOML file must end in .yaml or .toml)"
+        )
     if text == '"':
         raise InputError("this string is not closed on its line")
     if token.lastgroup == "number" and (len(text) > MAX_NUMBER_LENGTH or _HUGE_EXPONENT.search(text)):

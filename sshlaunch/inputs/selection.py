@@ -100,12 +100,9 @@ def select_hosts(spec: ClusterSpec, environ: Mapping[str, str]) -> HostSelection
             )
         route = "srun"
     pool = pool or hosts.parse_hosts("localhost")
-    least, most = spec.node_range or (None, _fixed_count(spec))
-    if least and most:
-        # With fewer hosts than the least, this is refused as a plain count would be.
-        most = max(least, min(most, len(_filtered(spec, pool))))
+    least = spec.node_range[0] if spec.node_range else None
     demand = _demand(spec, route) if isinstance(spec, JobOptions) else None
-    chosen = _filtered(spec, pool) if demand else _select(spec, pool, most)
+    chosen = _filtered(spec, pool) if demand else _select(spec, pool, _count_of(spec, pool))
     note = f"hosts from the {allocation.scheduler} allocation: {hosts.fold(chosen)}" if allocation else None
     spares, supervisor = _spares(spec, pool, len(chosen)), None
     if isinstance(spec, JobOptions) and spec.supervisor:
@@ -116,7 +113,8 @@ def select_hosts(spec: ClusterSpec, environ: Mapping[str, str]) -> HostSelection
 
 
 def narrowed(selection: HostSelection, spec: ClusterSpec) -> HostSelection:
-    return dataclasses.replace(selection, hosts=_select(spec, selection.pool, _fixed_count(spec)).hosts)
+    pool = selection.pool
+    return dataclasses.replace(selection, hosts=_select(spec, pool, _count_of(spec, pool)).hosts)
 
 
 def supervisor_host(name: str, pool: ResourcePool | None = None) -> Host:
@@ -156,6 +154,14 @@ def _demand(spec: JobOptions, route: str) -> Demand | None:
                 f"--gpus {gpus} is no multiple of {spelled[keyword]} {count}, so hosts would differ. Change one"
             )
     return Demand(gpus, gpus // each if each else nodes)
+
+
+def _count_of(spec: ClusterSpec, pool: ResourcePool) -> int | None:
+    """With fewer hosts than a range's least, that is refused as a plain count would be."""
+    if spec.node_range is None:
+        return _fixed_count(spec)
+    least, most = spec.node_range
+    return max(least, min(most, len(_filtered(spec, pool))))
 
 
 def _fixed_count(spec: ClusterSpec) -> int | None:

@@ -38,7 +38,6 @@ class Node:
 @dataclass(frozen=True)
 class Plan:
     nodes: tuple[Node, ...]
-    rendezvous: Rendezvous | None = None
     attempt: int = 0
     # Whether each rank gets the hook that reports its stack.
     hook: bool = False
@@ -74,7 +73,7 @@ def make_plan(
     spec = request.spec
     # The hook shows in PYTHONPATH until a Python removes it, so other programs get it only when it is needed.
     hook = not spec.no_python or bool(spec.hang_timeout or spec.stall_timeout)
-    return Plan(tuple(nodes), rendezvous, attempt, hook, request.selection.layout is not None)
+    return Plan(tuple(nodes), attempt, hook, request.selection.layout is not None)
 
 
 def script_and_arguments(request: JobRequest, scratch: str) -> tuple[str, list[str]]:

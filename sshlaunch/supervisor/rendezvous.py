@@ -48,7 +48,7 @@ async def arrange_rendezvous(
         sources = _sources(routes)
         faster = None if named else await probe.find_faster_network(clients, facts, sources)
         if faster is None:
-            await probe.reach_neighbours(clients, facts, sources)
+            await probe.reach_neighbours(clients, sources)
         sources = faster or sources
         resolved = {host: own for host, own in (await lookups)[0].items() if own}
         ways = {host.label: facts[host].info.interface_of(source) for host, source in sources.items()}
@@ -197,9 +197,7 @@ class _Probe:
         )
         return all(route.error is None for answer in answers.values() for route in answer.values())
 
-    async def reach_neighbours(
-        self, clients: list[AgentClient], facts: Mapping[Host, Facts], sources: Mapping[Host, str]
-    ) -> None:
+    async def reach_neighbours(self, clients: list[AgentClient], sources: Mapping[Host, str]) -> None:
         """gloo and NCCL connect to every host, not only the master, on ports that the kernel picks."""
         callers = dict(zip(clients[1:], clients, strict=False))
 

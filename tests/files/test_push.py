@@ -31,6 +31,7 @@ def test_pull_finds_a_runs_hosts_and_folder_takes_globs_and_merges(hosts, launch
 
     assert pull("out/*.pt")[1] == {"node1/shard0.pt": "0", "node2/shard1.pt": "1"}
     assert pull("-i", "node2", "**/c*.json")[1] == {"node2/out/deep/config.json": "same"}
+    assert pull("--num-nodes", "1:1", "out/*.pt")[1] == {"node1/shard0.pt": "0"}
     assert pull("--merge", "out/[sd]*", "all")[1] == {
         "all/shard0.pt": "0",
         "all/shard1.pt": "1",

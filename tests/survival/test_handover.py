@@ -66,14 +66,21 @@ def supervisor_of(hosts):
     return process
 
 
-def test_ps_lists_the_other_runs_while_a_supervisors_host_is_away(hosts, detached, look, script):
+def test_ps_lists_the_other_runs_while_a_supervisors_host_is_away_or_its_record_damaged(
+    hosts, detached, launch, look, script
+):
     local = look(*DIRECT, script("", "local.py")).wait().record["run_id"]
     run_id = detached()
     hosts.unplug_launcher()
     listed = look("ps").wait(15).out
     hosts.plug_launcher()
-    assert look("stop", run_id).wait().returncode == 0
-    assert f"{run_id}  unknown on head" in listed and re.search(f"{local} +succeeded", listed)
+    [access] = launch.runs_folder.glob("*/access.json")
+    access.write_text("{")
+    damaged = look("ps").wait()
+    assert look("stop", *HEAD, "-F", hosts.ssh_config, run_id).wait().returncode == 0
+    assert "access.json is damaged" in damaged.err
+    for table in (listed, damaged.out):
+        assert f"{run_id}  unknown on head" in table and re.search(f"{local} +succeeded", table)
 
 
 def test_restarts_spares_and_logs_go_on_without_the_launching_machine(hosts, detached, look, tmp_path):
