@@ -1,6 +1,6 @@
 PYTHON ?= python3
 # More workers than cores, as many tests mostly wait. They take tests in the order that tests/conftest.py sets.
-PYTEST_ARGS ?= -n 6 --maxschedchunk 1
+PYTEST_ARGS ?= -n 8 --maxschedchunk 1
 # Or every worker would compile every test anew.
 unexport PYTHONDONTWRITEBYTECODE
 
@@ -32,7 +32,7 @@ integration: $(INTEGRATION_INSTALLED)
 
 # The main job and the logins, with the oldest Python, torch, paramiko and Fabric that we claim.
 oldest: $(OLDEST)/.installed
-	$(OLDEST)/bin/python -m pytest -m 'not integration and not trial' $(OLDEST_TESTS) $(PYTEST_ARGS)
+	$(OLDEST)/bin/python -m pytest -m 'not integration and not trial' --fresh $(OLDEST_TESTS) $(PYTEST_ARGS)
 
 # With your own Python, which has torch for your GPUs, so that nothing is downloaded.
 test-gpu:

@@ -13,6 +13,7 @@ import zlib
 import pytest
 from support import require, require_program, require_root
 from support.command import Launcher, inherited_environment
+from support.hosts import with_quick_kex
 from support.leaks import LeakCheck
 from support.network import Network, namespace_problem
 from support.scratch import scratch_in
@@ -116,7 +117,7 @@ def leaks(request, scratch):
 @pytest.fixture(scope="session")
 def _shared_cluster(tmp_path_factory):
     server = "asyncssh" if openssh_problem() else "openssh"
-    with Cluster(tmp_path_factory.mktemp("c"), server) as shared:
+    with with_quick_kex(Cluster(tmp_path_factory.mktemp("c"), server)) as shared:
         shared.add_host("zeta", slots=2)
         shared.add_host("alpha", slots=1)
         yield shared
@@ -142,7 +143,7 @@ def make_cluster(tmp_path_factory, leaks):
             hosts = {"zeta": 2, "alpha": 1}
         elif isinstance(hosts, int):
             hosts = [f"node{number}" for number in range(1, hosts + 1)]
-        made = leaks.own(Cluster(tmp_path_factory.mktemp("c")))
+        made = leaks.own(with_quick_kex(Cluster(tmp_path_factory.mktemp("c"))))
         for name in hosts:
             own = hosts[name] if isinstance(hosts, dict) else {}
             made.add_host(name, **common | ({"slots": own} if isinstance(own, int) else own))
@@ -159,7 +160,7 @@ def network(tmp_path_factory, leaks):
         require_program(program)
     require(not namespace_problem(), f"needs namespaces: {namespace_problem()}")
     require(not openssh_problem(), f"needs OpenSSH's server: {openssh_problem()}")
-    return leaks.own(Network(tmp_path_factory.mktemp("n")))
+    return leaks.own(with_quick_kex(Network(tmp_path_factory.mktemp("n"))))
 
 
 @pytest.fixture

@@ -12,7 +12,14 @@ import subprocess
 
 import pytest
 from support import alive, fakes, wait_for
-from support.scripts import forget_dead_connections, keeper_and_agent, lines_of, reset_connection, running
+from support.scripts import (
+    QUICK_TORCH,
+    forget_dead_connections,
+    keeper_and_agent,
+    lines_of,
+    reset_connection,
+    running,
+)
 
 # Its first attempt goes on until it is told to finish, so no fault can come too late.
 JOB = """
@@ -217,7 +224,9 @@ def test_round(network, launch, script, tmp_path, record_property, seed):
     ]
     print(f"{name} on {victim.name}, {'early' if early else 'late'}, with a {kind} script")
 
-    run = launch(*options, *times, script(JOB), kind, on=network)
+    run = launch(
+        *options, *times, script(JOB), kind, on=network, env=None if kind == "torch" else QUICK_TORCH
+    )
     wait_for(lambda: run.events("state", state="connect" if early else "watch"), 90)
     if kind == "torch" and not early:
         run.wait_for("step 1 ", 4)

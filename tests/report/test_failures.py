@@ -112,13 +112,8 @@ def test_the_report_has_rank_host_code_traceback_log_and_the_rest(cluster, launc
 )  # fmt: skip
 def test_each_kind_of_death_gives_its_status_and_its_words(launch, script, code, status, text):
     script('{"amp": true}', "h.json")
-    run = launch.run(
-        *DIRECT,
-        "--hparams",
-        "h.json",
-        script(code),
-        prefix=["sh", "-c", 'ulimit -c 0; ulimit -Sn 1024; exec "$@"', "sh"],
-    )
+    limits = ["--wrap", "prlimit --core=0 --nofile=1024:", "--python", sys.executable]
+    run = launch.run(*DIRECT, *limits, "--hparams", "h.json", script(code))
     assert (run.returncode, run.record["reason"]) == (status, "failed")
     assert re.search(text, report_of(run), re.DOTALL) and len(report_of(run).splitlines()) < 40
 

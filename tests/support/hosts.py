@@ -8,11 +8,20 @@ from support.requirements import require_program
 
 # Root's sshd insists on /run/sshd. Run in a private mount namespace, this leaves the machine's /run alone.
 PRIVATE_RUN = "mount -t tmpfs -o mode=755 tmpfs /run; mkdir -m 755 /run/sshd"
+# A line for ssh_config. ssh's default key exchange costs a tenth of a second for each login.
+QUICK_KEX = "  KexAlgorithms curve25519-sha256,curve25519-sha256@libssh.org\n"
 
 
 def after_script(script, command):
     """A command that runs a shell script and then becomes `command`."""
     return ["sh", "-ec", f'{script}\nexec "$@"', "sh", *command]
+
+
+def with_quick_kex(group):
+    """Not for benchmarks, whose contenders keep their defaults."""
+    with group.ssh_config.open("a") as config:
+        config.write(QUICK_KEX)
+    return group
 
 
 def lines(options):

@@ -111,11 +111,12 @@ class NetworkHost(Host):
     def drop_packets(self, ways=("iifname", "oifname"), only=""):
         """Lose all TCP and UDP from and to the host, without a word to either side.
 
-        One of the `ways` makes the cut one-way. `only` is a further condition, in nft's words.
+        One of the `ways` makes the cut one-way. `only` is a further condition, in nft's words. A second call
+        takes the place of the first.
         """
         # On the bridge, because a host's own filter would report each loss to the sender.
         rules = [f"{way} {self.switch_port} {only} meta l4proto {{ tcp, udp }} counter drop" for way in ways]
-        self._filter(self.switch_pid, "bridge", "forward", rules)
+        self._filter(self.switch_pid, "bridge", "forward", rules, afresh=True)
 
     def dropped(self):
         """How many packets drop_packets has lost so far."""
@@ -153,10 +154,13 @@ class NetworkHost(Host):
     def link_up(self):
         _configure(self.switch_pid, "ip", f"link set {self.switch_port} up")
 
-    def _filter(self, pid, family, hook, rules):
+    def _filter(self, pid, family, hook, rules, afresh=False):
         table = f"{family} {self.switch_port}"
         chain = f"add chain {table} {hook} {{ type filter hook {hook} priority 0; }}"
-        _configure(pid, "nft", f"add table {table}", chain, *(f"add rule {table} {hook} {r}" for r in rules))
+        changes = [f"flush chain {table} {hook}"] * afresh + [
+            f"add rule {table} {hook} {rule}" for rule in rules
+        ]
+        _configure(pid, "nft", f"add table {table}", chain, *changes)
 
 
 class Network(HostGroup):

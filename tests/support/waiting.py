@@ -7,11 +7,11 @@ import pytest
 
 def poll(predicate, timeout):
     """Return the first true value of `predicate()`, or its last one when the time is up."""
-    deadline = time.monotonic() + timeout
+    began = time.monotonic()
     pause = 0.002
-    while not (value := predicate()) and time.monotonic() < deadline:
+    while not (value := predicate()) and (waited := time.monotonic() - began) < timeout:
         time.sleep(pause)
-        pause = min(pause * 2, 0.03)
+        pause = min(pause * 2, 0.03 + waited / 100)
     return value
 
 

@@ -74,7 +74,7 @@ def test_ps_lists_the_other_runs_while_a_supervisors_host_is_away_or_its_record_
     hosts.unplug_launcher()
     listed = look("ps").wait(15).out
     hosts.plug_launcher()
-    [access] = launch.runs_folder.glob("*/access.json")
+    [access] = launch.runs_folder.parent.glob("handed/*/access.json")
     access.write_text("{")
     damaged = look("ps").wait()
     assert look("stop", *HEAD, "-F", hosts.ssh_config, run_id).wait().returncode == 0

@@ -6,6 +6,7 @@ import sys
 
 import pytest
 from support import require_program
+from support.hosts import QUICK_KEX
 
 from sshlaunch.testing._keys import make_key, public_key
 
@@ -75,17 +76,7 @@ class Site:
 
     def start(self, *options, hosts=None, terminal=False, **popen):
         rest = f"Host *\n  IdentityFile {self.folder}/absent\n  UserKnownHostsFile {self.group.known_hosts}\n"
-        # ssh's default key exchange would take a third of these tests' time.
-        self.config.write_text(
-            "\n".join(
-                [
-                    self.top,
-                    *self._blocks,
-                    rest,
-                    "  KexAlgorithms curve25519-sha256,curve25519-sha256@libssh.org",
-                ]
-            )
-        )
+        self.config.write_text("\n".join([self.top, *self._blocks, rest, QUICK_KEX]))
         pool = ",".join(f"{name}:1" for name in hosts or self.names)
         args = [
             "-F",
@@ -96,7 +87,7 @@ class Site:
             *options,
             self.script,
         ]
-        popen["prefix"] = [*self.group.prefix, *popen.get("prefix", ())]
+        popen["prefix"] = [*self.group.prefix, *popen["prefix"]] if "prefix" in popen else self.group.prefix
         return (self.launch.terminal if terminal else self.launch)(*args, **popen)
 
     def run(self, *options, **keywords):
