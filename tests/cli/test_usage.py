@@ -257,3 +257,10 @@ def test_a_script_with_the_name_of_a_newer_command_is_still_the_script(cli, scri
     script("", name)
     command, _, rest = parser.parse([name, "--json"])
     assert (command, rest) == ("run", [name, "--json"])
+
+
+@pytest.mark.parametrize("module", sorted({command.module for command in parser.COMMANDS.values()}))
+def test_each_commands_module_can_be_the_first_to_be_imported(launch, module):
+    # Most tests run the command in a Python that has imported all of them.
+    run = launch.run("-c", f"import sshlaunch.cli.{module}", program=[sys.executable])
+    assert (run.returncode, run.err) == (0, "")

@@ -138,9 +138,9 @@ def test_a_silent_host_is_announced_long_before_it_is_lost_and_does_not_hold_up_
     run.send(signal.SIGINT)
     assert run.wait(20).returncode == 130
     assert "not known to be clean" in run.err and "alpha  it could not confirm" in run.err
-    # The kernel still holds the last orders. If it heard from the host first, it would answer with a reset and drop
-    # them, and the host would wait for --lost-timeout.
-    network["alpha"].drop_packets(["iifname"])
+    # The kernel still holds the last orders. If it got data from the host first, it would answer with a reset and
+    # drop them, and the host would wait for --lost-timeout. So at first, only acknowledgements get through.
+    network["alpha"].drop_packets(["iifname"], "tcp flags & psh == psh")
     wait_for(lambda: not running(network, "train.py"), 60)
     network["alpha"].restore()
     wait_for(lambda: network.processes() == [], 60)
