@@ -118,7 +118,8 @@ def _copy_words(name: str, values: dict[str, Any], words: list[str]) -> tuple[Re
             f"run {record['run_id']} has started nothing. Name another run, or the hosts with -H"
         )
     narrowing = ClusterSpec(
-        **{key: values.pop(key) for key in ("include", "exclude", "num_nodes") if key in values}
+        **{key: values.pop(key) for key in ("include", "exclude", "num_nodes") if key in values},
+        spelled=values.get("spelled"),
     )
     ships = {"snapshot": any(map(record.get("options", {}).get, ("sync", "snapshot")))}
     request = origin.request_to_hosts(

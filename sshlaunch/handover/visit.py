@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import concurrent.futures
+import contextlib
 import dataclasses
 import json
 import os
@@ -58,11 +59,13 @@ class Access:
 
     @classmethod
     def read(cls, folder: RunFolder) -> Access:
-        try:
+        with contextlib.suppress(OSError, ValueError, RecursionError):
             access: Access = codec.from_json(cls, json.loads(folder.access.read_bytes()))
-        except (OSError, ValueError):
-            raise InputError(f"{folder.access} is damaged. Name the run's host with --supervisor") from None
-        return access
+            if access.options.keys() <= set(_SSH_OPTIONS):
+                return access
+        raise InputError(
+            f"{folder.access} is damaged. `ps`, `logs` and `stop` find the run with --supervisor HOST"
+        )
 
     def write(self, folder: RunFolder) -> None:
         plain = [

@@ -1,12 +1,14 @@
 """Hosts may have Python 3.8, and nothing but its standard library."""
 
 import ast
+import subprocess
 import sys
 from pathlib import Path
 
 from support.scripts import DIRECT
 
 from sshlaunch import agent
+from sshlaunch.transport import bundle
 
 
 def test_the_agent_has_3_8_syntax_and_imports_only_the_standard_library():
@@ -16,6 +18,15 @@ def test_the_agent_has_3_8_syntax_and_imports_only_the_standard_library():
                 assert all(alias.name.split(".")[0] in sys.stdlib_module_names for alias in node.names), path
             elif isinstance(node, ast.ImportFrom):
                 assert node.level == 1 or node.module.split(".")[0] in sys.stdlib_module_names, path
+
+
+def test_every_module_can_be_imported_on_python_3_8(python38):
+    """An agent imports some of them only when they are called."""
+    folder = Path(agent.__file__).parent
+    names = {path.stem for path in folder.glob("[!_]*.py")} - bundle._SCRIPTS
+    assert {"pull", "installer"} <= names
+    code = f"import sys; sys.path.append({str(folder.parent)!r}); from agent import {', '.join(names)}"
+    subprocess.run([python38, "-IB", "-c", code], check=True)
 
 
 def test_a_job_runs_and_gives_its_stacks_on_python_3_8(cluster, launch, script, python38):

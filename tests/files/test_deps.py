@@ -59,7 +59,7 @@ def job(launch, project, tmp_path):
     python = fakes.environment(tmp_path / "bare")
     project.write({"train.py": SHOW})
 
-    def start(hosts, file, *options, start=launch):
+    def start(hosts, file, *options, start=launch, env=None):
         return start(
             *DIRECT,
             "--python",
@@ -71,6 +71,7 @@ def job(launch, project, tmp_path):
             "train.py",
             on=hosts,
             cwd=project.path,
+            env=env,
         )
 
     return start
@@ -85,11 +86,11 @@ def test_each_host_builds_it_once_for_each_content(make_cluster, host_env, job, 
             "more/pins.txt": "pear<2",
         }
     )
-    first = job(hosts, "requirements.txt").wait()
+    first = job(hosts, "requirements.txt", env={"PYTHONHASHSEED": 1}).wait()
     assert [lines_of(first, rank)[0].split()[:2] for rank in (0, 1)] == [["1", "1"]] * 2
     assert str(hosts["node2"].home) in lines_of(first, 1)[0] and first.err.count("built") == 2
     project.write({"more/base.txt": "# A comment changes nothing.\r\napple==1\r\n"})
-    again = job(hosts, "requirements.txt").wait()
+    again = job(hosts, "requirements.txt", env={"PYTHONHASHSEED": 2}).wait()
     assert again.out.split().count("1") == 4 and "built" not in again.err
     project.write({"more/base.txt": "apple==2"})
     assert lines_of(job(hosts, "requirements.txt").wait(), 0)[0].startswith("2 1 ")

@@ -31,7 +31,8 @@ def test_pull_finds_a_runs_hosts_and_folder_takes_globs_and_merges(hosts, launch
 
     assert pull("out/*.pt")[1] == {"node1/shard0.pt": "0", "node2/shard1.pt": "1"}
     assert pull("-i", "node2", "**/c*.json")[1] == {"node2/out/deep/config.json": "same"}
-    assert pull("--num-nodes", "1:1", "out/*.pt")[1] == {"node1/shard0.pt": "0"}
+    too_many, got = pull("--num-nodes", "3:4", "out/*.pt")
+    assert (too_many.returncode, got) == (2, {}) and "--num-nodes" in too_many.err
     assert pull("--merge", "out/[sd]*", "all")[1] == {
         "all/shard0.pt": "0",
         "all/shard1.pt": "1",

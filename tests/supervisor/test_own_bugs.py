@@ -48,8 +48,16 @@ def assert_is_ours(run, where):
         ("machine", "nccl_conf_names"),
         ("attempt", "Attempt.start"),
         ("gpus", None),
+        ("probe", None),
     ],
-    ids=["in a call", "in a thread", "before its first message", "in its loop", "as it is imported"],
+    ids=[
+        "in a call",
+        "in a thread",
+        "before its first message",
+        "in its loop",
+        "as it is imported",
+        "at a first call",
+    ],
 )
 def test_a_bug_in_the_agent(cluster, launch, script, tampered, tmp_path, module, target):
     (tmp_path / "strike").touch()

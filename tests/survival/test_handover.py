@@ -75,11 +75,17 @@ def test_ps_lists_the_other_runs_while_a_supervisors_host_is_away_or_its_record_
     listed = look("ps").wait(15).out
     hosts.plug_launcher()
     [access] = launch.runs_folder.parent.glob("handed/*/access.json")
-    access.write_text("{")
-    damaged = look("ps").wait()
+    damaged = []
+    for text in (
+        json.dumps(json.loads(access.read_text()) | {"options": {"unknown": 1}}),
+        "{",
+        "[" * 100_000,
+    ):
+        access.write_text(text)
+        damaged.append(look("ps").wait())
     assert look("stop", *HEAD, "-F", hosts.ssh_config, run_id).wait().returncode == 0
-    assert "access.json is damaged" in damaged.err
-    for table in (listed, damaged.out):
+    assert all("access.json is damaged" in run.err for run in damaged)
+    for table in (listed, *(run.out for run in damaged)):
         assert f"{run_id}  unknown on head" in table and re.search(f"{local} +succeeded", table)
 
 

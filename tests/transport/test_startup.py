@@ -89,14 +89,14 @@ lines ü \\ "$x"'
         ps -eww -o args > processes  # hush-hush
         cd /
     """
-    run = site.run("--setup", setup)
+    run = site.run("--setup", setup, program=[sys.executable, "-m", "sshlaunch"])
     assert run.returncode == 0
     values = ["cuda", 'two\nlines ü \\ "$x"', "mine"]
     assert run.out == f"[a:0] {venv} {site.folder} {values}\n"
     assert "no newline" not in run.err
     # Only the launcher's own command line has the text.
     seen = [line for line in (site.folder / "processes").read_text().splitlines() if "hush-hush" in line]
-    assert all("--setup" in line for line in seen)
+    assert seen and all("--setup" in line for line in seen)
 
 
 @pytest.mark.parametrize(
