@@ -117,10 +117,9 @@ def _copy_words(name: str, values: dict[str, Any], words: list[str]) -> tuple[Re
         raise InputError(
             f"run {record['run_id']} has started nothing. Name another run, or the hosts with -H"
         )
-    narrowing = ClusterSpec(
-        **{key: values.pop(key) for key in ("include", "exclude", "num_nodes") if key in values},
-        spelled=values.get("spelled"),
-    )
+    fewer: dict[str, Any] = {"spelled": values.get("spelled")}
+    fewer |= {key: values.pop(key) for key in ("include", "exclude", "num_nodes") if key in values}
+    narrowing = ClusterSpec(**fewer)
     ships = {"snapshot": any(map(record.get("options", {}).get, ("sync", "snapshot")))}
     request = origin.request_to_hosts(
         record, {node["host"]: node["workdir"] for node in nodes}, values | ships
