@@ -1,6 +1,6 @@
 PYTHON ?= python3
 # More workers than cores, as many tests mostly wait. They take tests in the order that tests/conftest.py sets.
-PYTEST_ARGS ?= -n 8 --maxschedchunk 1
+PYTEST_ARGS ?= -n 6 --maxschedchunk 1
 # Or every worker would compile every test anew.
 unexport PYTHONDONTWRITEBYTECODE
 
